@@ -89,4 +89,4 @@ def test_shared_code_names_no_kind_of_device():
             if any(isinstance(each, str) and each in BUILT_IN and each != "cpu" for each in words):
                 named.add(path.relative_to(SOURCE).as_posix())
     shared = {each for each in named if not each.startswith("accelerators/")}
-    assert shared == {"engine/strategies/xla.py"}
+    assert shared == {"strategies/xla.py"}

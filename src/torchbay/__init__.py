@@ -51,7 +51,7 @@ __all__ = [
 AcceleratorRegistry = registry
 
 if TYPE_CHECKING:
-    from torchbay.engine.data.loader import PreparedLoader
+    from torchbay.data.loader import PreparedLoader
     from torchbay.engine.engine import Engine
     from torchbay.engine.worker import Worker
     from torchbay.trainer.callbacks import CSVLogger, EarlyStopping
@@ -68,7 +68,7 @@ else:
         "OnEpochEnd": "trainer.events",
         "OnFitStart": "trainer.events",
         "OnStepEnd": "trainer.events",
-        "PreparedLoader": "engine.data.loader",
+        "PreparedLoader": "data.loader",
         "Trainer": "trainer.trainer",
         "Worker": "engine.worker",
     }

@@ -19,8 +19,8 @@ BUILT_IN = {
 
 #: Strategies that work on one vendor's runtime only. A backend opts in by listing them.
 VENDOR_STRATEGIES = {
-    "xla_spmd": "torchbay.engine.strategies.xla:XlaSpmd",
-    "xla_ddp": "torchbay.engine.strategies.xla:XlaDdp",
+    "xla_spmd": "torchbay.strategies.xla:XlaSPMD",
+    "xla_ddp": "torchbay.strategies.xla:XlaDDP",
 }
 
 

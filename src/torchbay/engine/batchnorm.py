@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from torchbay.engine.groups import Group
+from torchbay.distributed.groups import Group
 
 
 @contextlib.contextmanager

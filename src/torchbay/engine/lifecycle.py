@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 
 from torchbay.accelerators.device_modules import select
-from torchbay.engine.data.loader import Feed
-from torchbay.engine.groups import Alone, Group
+from torchbay.data.loader import LoaderHooks
+from torchbay.distributed.groups import Group, SingleProcessGroup
 from torchbay.engine.precision import require_autocast
 from torchbay.engine.randomness import Randomness
 from torchbay.engine.worker import Worker
@@ -25,9 +25,9 @@ def run_worker(
     plan: Plan,
     job: Callable[[Worker], R],
     device: torch.device,
-    connect: Callable[[], Group] = Alone,
+    connect: Callable[[], Group] = SingleProcessGroup,
     *,
-    feed: Feed | None = None,
+    feed: LoaderHooks | None = None,
     on_failure: Callable[[BaseException], None] | None = None,
 ) -> R:
     """Run `job` in this process. `on_failure` hears of an error before any peer can notice it."""
@@ -45,7 +45,7 @@ def run_worker(
             randomness = Randomness(plan.seed, group.rank, device, hooks)
             cleanups.enter_context(randomness.forked())
             randomness.start()
-            result = job(Worker(plan, device, group, randomness, feed or Feed(), cleanups))
+            result = job(Worker(plan, device, group, randomness, feed or LoaderHooks(), cleanups))
             if hooks.synchronize:
                 hooks.synchronize(device)
         except BaseException as error:

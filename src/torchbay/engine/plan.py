@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, TypeVar
 import attrs
 import torch
 
+from torchbay.core.options import positive_number, whole_number
 from torchbay.engine.devices import torch_devices
-from torchbay.engine.launch.torchrun import Torchrun
-from torchbay.engine.options import positive_number, whole_number
 from torchbay.engine.precision import precision_name, require_autocast, require_claim
-from torchbay.engine.strategies.base import Strategy
-from torchbay.engine.strategies.choice import choose_strategy
 from torchbay.errors import MisconfigurationException
+from torchbay.launch.torchrun import Torchrun
 from torchbay.selection.backend import Backend
 from torchbay.selection.placement import Placement, place
+from torchbay.strategies.choice import choose_strategy
+from torchbay.strategies.protocols import Strategy
 
 if TYPE_CHECKING:
     from torchbay.engine.worker import Worker

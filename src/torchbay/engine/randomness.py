@@ -89,7 +89,7 @@ class Randomness:
             self._hooks.manual_seed(seed, self._device)
 
 
-def drawn_apart(
+def with_isolated_rng(
     source: Iterable[T], seed: int, generators: Sequence[torch.Generator] = (), *, chunk: int = 1
 ) -> Iterator[T]:
     """Iterate with host random numbers that depend on `seed` alone, and disturb no others.

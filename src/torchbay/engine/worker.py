@@ -11,20 +11,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchbay.checkpoint.checkpointer import Checkpointer
+from torchbay.checkpoint.states import Stateful, on_host
+from torchbay.core.options import positive_number
+from torchbay.data.batches import mover
+from torchbay.data.loader import LoaderContext, LoaderHooks, PreparedLoader
+from torchbay.distributed.collectives import Collectives
+from torchbay.distributed.groups import Group
 from torchbay.engine.batchnorm import synced_batchnorm
-from torchbay.engine.checkpoint.run import Checkpoints
-from torchbay.engine.checkpoint.states import Stateful, on_host
-from torchbay.engine.collectives import Collectives
-from torchbay.engine.data.batches import mover
-from torchbay.engine.data.loader import Feed, LoaderContext, PreparedLoader
-from torchbay.engine.groups import Group
 from torchbay.engine.models import move_model, require_module
 from torchbay.engine.optimizers import OptimizerFactory, build_optimizer, require_factory
-from torchbay.engine.options import positive_number
 from torchbay.engine.precision import LossScaler, autocaster
 from torchbay.engine.randomness import Randomness
-from torchbay.engine.strategies.base import Replica
 from torchbay.errors import MisconfigurationException
+from torchbay.strategies.protocols import Replica
 
 if TYPE_CHECKING:
     from torchbay.engine.plan import Plan
@@ -47,7 +47,7 @@ class Worker(Collectives):
         device: torch.device,
         group: Group,
         randomness: Randomness,
-        feed: Feed,
+        feed: LoaderHooks,
         cleanups: contextlib.ExitStack,
     ) -> None:
         super().__init__(device, group)
@@ -57,7 +57,7 @@ class Worker(Collectives):
         self._autocast = autocaster(device.type, plan.precision)
         self._scaler = LossScaler(device.type) if plan.precision == "16-mixed" else None
         self._replicas: dict[nn.Module, Replica] = {}
-        self._checkpoints = Checkpoints(self, randomness, self._scaler)
+        self._checkpoints = Checkpointer(self, randomness, self._scaler)
         pinned = bool(self._hooks.pinned_transfers and self._hooks.pinned_transfers())
         self._move = mover(device, pinned=pinned)
         self._loaders = LoaderContext(

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from torchbay.engine.precision import DTYPES, require_autocast
-from torchbay.engine.strategies.base import ProcessInUseError
-from torchbay.engine.strategies.choice import choose_strategy
 from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException
+from torchbay.strategies.choice import choose_strategy
+from torchbay.strategies.protocols import ProcessInUseError
 from torchbay.testing.subject import NotApplicableError, Subject, expect
 from torchbay.trainer.trainer import Trainer
 

@@ -11,16 +11,16 @@ import torch
 from torchbay.accelerators.hooks import Hooks
 from torchbay.core.contract import Contract
 from torchbay.core.messages import describe_error
+from torchbay.distributed.serialization import pack, unpack
 from torchbay.engine.devices import torch_devices
 from torchbay.engine.engine import Engine
 from torchbay.engine.precision import DTYPES
-from torchbay.engine.strategies.choice import strategies, supported_strategies
-from torchbay.engine.wire import pack, unpack
 from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException
 from torchbay.protocols import Accelerator, Devices
 from torchbay.selection.backend import Backend
 from torchbay.selection.placement import Placement
+from torchbay.strategies.choice import strategies, supported_strategies
 from torchbay.testing.subject import CheckFailedError, NotApplicableError, Subject, expect
 from torchbay.trainer.trainer import Trainer
 

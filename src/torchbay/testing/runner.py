@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from torchbay import accelerators
 from torchbay.core.messages import describe_error
+from torchbay.core.options import positive_number
 from torchbay.core.registry import Registry
-from torchbay.engine.options import positive_number
 from torchbay.errors import TorchbayError, UnknownNameError
 from torchbay.protocols import Accelerator
 from torchbay.testing import behaviour, contract

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
+from torchbay.checkpoint.file import replacing
 from torchbay.core.messages import did_you_mean
-from torchbay.engine.checkpoint.file import replacing
-from torchbay.engine.options import positive_number, whole_number
+from torchbay.core.options import positive_number, whole_number
 from torchbay.errors import MisconfigurationException
 from torchbay.trainer.events import Event
 

@@ -13,11 +13,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from torchbay.engine.checkpoint.states import Stateful
+from torchbay.checkpoint.states import Stateful
 from torchbay.engine.optimizers import OptimizerFactory
-from torchbay.engine.termination import DeferredTermination
 from torchbay.engine.worker import Worker
 from torchbay.errors import CheckpointError, ContractError
+from torchbay.launch.termination import DeferredTermination
 from torchbay.trainer import passes
 from torchbay.trainer.events import Event, OnEpochEnd, OnFitStart, OnStepEnd
 from torchbay.trainer.metrics import LazyMetrics, Means, Step, as_metrics, loss_of

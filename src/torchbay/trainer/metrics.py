@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from torchbay.engine.collectives import as_float
+from torchbay.distributed.collectives import as_float
 from torchbay.engine.worker import Worker
 from torchbay.errors import ContractError
 

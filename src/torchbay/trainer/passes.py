@@ -7,9 +7,9 @@ from typing import Any, SupportsIndex
 import torch
 from torch import nn
 
-from torchbay.engine.data.batches import mover
-from torchbay.engine.data.joining import join
-from torchbay.engine.data.loader import PreparedLoader
+from torchbay.data.batches import mover
+from torchbay.data.joining import join
+from torchbay.data.loader import PreparedLoader
 from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException
 from torchbay.trainer.metrics import Means, Step, as_metrics

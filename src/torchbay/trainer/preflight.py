@@ -5,9 +5,9 @@ from pathlib import Path
 
 from torch import nn
 
-from torchbay.engine.checkpoint import file
-from torchbay.engine.checkpoint.run import require_fit
-from torchbay.engine.data.sources import require_loader
+from torchbay.checkpoint import file
+from torchbay.checkpoint.checkpointer import require_fit
+from torchbay.data.sources import require_loader
 from torchbay.engine.models import require_module
 from torchbay.engine.optimizers import require_factory
 from torchbay.errors import CheckpointError, ContractError, MisconfigurationException

@@ -12,10 +12,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from torchbay.core.options import flag, positive_number, whole_number
 from torchbay.core.registry import Registry
 from torchbay.engine.models import borrowed, require_module
 from torchbay.engine.optimizers import OptimizerFactory
-from torchbay.engine.options import flag, positive_number, whole_number
 from torchbay.engine.plan import Plan
 from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException

@@ -12,9 +12,9 @@ from lightning.fabric.accelerators.accelerator import Accelerator as FabricAccel
 from torchbay.accelerators.device_modules import select
 from torchbay.engine.devices import torch_devices
 from torchbay.engine.precision import FULL, precision_name, require_autocast, require_claim
-from torchbay.engine.strategies.choice import choose_strategy
 from torchbay.selection.backend import Backend
 from torchbay.selection.placement import place
+from torchbay.strategies.choice import choose_strategy
 
 
 @attrs.frozen

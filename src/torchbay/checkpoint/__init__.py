@@ -1,0 +1,1 @@
+"""Checkpointer: the file, and what goes into it."""

@@ -1,1 +1,0 @@
-"""Checkpoints: the file, and what goes into it."""
