@@ -145,7 +145,7 @@ def test_a_checkpoint_resumes_and_opens_on_the_cpu(seen):
 
 def conformance(folder):
     report = check_accelerator("xla")
-    with mock.patch("torchbay.strategies.xla.runtime", return_value="TPU"):
+    with mock.patch("torchbay.launch.xla.runtime", return_value="TPU"):
         return report, check_accelerator("xla").results[-1]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -12,15 +12,14 @@ from torchbay.protocols import Accelerator
 if TYPE_CHECKING:
     import torch
 
-    from torchbay.trainer.trainer import Trainer
-
 
 @attrs.frozen(kw_only=True)
 class Hooks:
     """Each field is the bound hook of that name in `torchbay.protocols`, or ``None``."""
 
     setup_environment: Callable[[torch.device], None] | None
-    setup: Callable[[Trainer], None] | None
+    #: Any: it takes the Trainer, which lies in a later layer.
+    setup: Callable[[Any], None] | None
     teardown: Callable[[], None] | None
     get_device_stats: Callable[[torch.device], Mapping[str, float]] | None
     synchronize: Callable[[torch.device], None] | None

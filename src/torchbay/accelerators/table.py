@@ -17,12 +17,6 @@ BUILT_IN = {
     "ipu": (f"{_HERE}.ipu:Ipu", "Graphcore IPUs; detection and selection only"),
 }
 
-#: Strategies that work on one vendor's runtime only. A backend opts in by listing them.
-VENDOR_STRATEGIES = {
-    "xla_spmd": "torchbay.strategies.xla:XlaSPMD",
-    "xla_ddp": "torchbay.strategies.xla:XlaDDP",
-}
-
 
 def import_path(path: str) -> object:
     """The object at ``module:name``."""

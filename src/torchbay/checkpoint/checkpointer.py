@@ -3,9 +3,9 @@
 import contextlib
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 from torch import Tensor, nn
@@ -16,19 +16,23 @@ from torchbay.checkpoint import file
 from torchbay.checkpoint.states import Stateful, fill, mismatches, on_host
 from torchbay.core.messages import describe_error, did_you_mean, listed
 from torchbay.distributed.collectives import Collectives
-from torchbay.engine.precision import LossScaler
-from torchbay.engine.randomness import Randomness
 from torchbay.errors import CheckpointError
 
 _RESERVED = (file.VERSION_KEY, file.RUN_KEY)
 _MOST_PROBLEMS_SHOWN = 10
 
 
+# Any: each library has a shape of its own for its state.
+class RandomState(Protocol):
+    def state(self) -> dict[str, Any]: ...
+    def restore(self, states: Sequence[dict[str, Any]], /) -> None: ...
+
+
 @attrs.frozen
 class Checkpointer:
     _ranks: Collectives
-    _randomness: Randomness
-    _scaler: LossScaler | None
+    _randomness: RandomState
+    _scaler: Stateful | None
 
     def save(self, path: str | os.PathLike[str], contents: Mapping[str, object]) -> None:
         _require_keys(contents)

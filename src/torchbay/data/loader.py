@@ -12,7 +12,6 @@ from torchbay.core.options import whole_number
 from torchbay.data.batches import Mover
 from torchbay.data.sharding import Peers
 from torchbay.data.sources import ShardConfig, source_of
-from torchbay.engine.randomness import Randomness
 
 B = TypeVar("B")
 
@@ -35,8 +34,9 @@ class LoaderContext:
 
     peers: Peers
     seed: int
-    randomness: Randomness
-    feed: LoaderHooks
+    #: Gives this rank random numbers of its own, from the first batch on.
+    diverge: Callable[[], None]
+    hooks: LoaderHooks
     move: Mover
     mark_step: Callable[[], None] | None
     pinned: bool
@@ -61,9 +61,9 @@ class PreparedLoader(Generic[B]):
     def __init__(
         self, loader: Iterable[B], context: LoaderContext, accumulate: int, deal: bool
     ) -> None:
-        accumulate, feed = whole_number("accumulate", accumulate), context.feed
+        accumulate, hooks = whole_number("accumulate", accumulate), context.hooks
         config = ShardConfig(
-            context.peers, context.seed, accumulate, feed.devices, context.pinned, feed.prefetch
+            context.peers, context.seed, accumulate, hooks.devices, context.pinned, hooks.prefetch
         )
         self._source = source_of(loader, config, deal)
         self._context = context
@@ -84,8 +84,8 @@ class PreparedLoader(Generic[B]):
             self.set_epoch(self._epoch + 1)
         self._is_open = True
         context = self._context
-        move, mark, mark_step = context.move, context.feed.mark, context.mark_step
-        context.randomness.diverge()
+        move, mark, mark_step = context.move, context.hooks.mark, context.mark_step
+        context.diverge()
         was_filler = context.is_filler
         try:
             for slot in self._source.epoch(self._epoch, self._done):

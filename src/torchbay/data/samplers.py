@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from torchbay.data.rng import derived_seed, with_isolated_rng
 from torchbay.data.sharding import Peers, RankBatch, chunks, round_robin, sync_batch_counts, take
-from torchbay.engine.randomness import derived_seed, with_isolated_rng
 from torchbay.errors import MisconfigurationException
 
 Indices: TypeAlias = Sequence[object]

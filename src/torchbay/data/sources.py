@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchbay.data.batches import count_samples
 from torchbay.data.joining import join
+from torchbay.data.rng import derived_seed, with_isolated_rng
 from torchbay.data.samplers import IndexBatches, distributed_sampler, tell_epoch
 from torchbay.data.sharding import (
     CountedBatch,
@@ -25,7 +26,6 @@ from torchbay.data.sharding import (
     take,
     weigh,
 )
-from torchbay.engine.randomness import derived_seed, with_isolated_rng
 from torchbay.errors import ContractError
 
 B = TypeVar("B")

@@ -4,10 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-
-from torchbay.distributed.groups import Group
-from torchbay.errors import MisconfigurationException
+from torch import Tensor
 
 _BUCKET_BYTES = 25 * 2**20
 
@@ -40,20 +37,3 @@ def broadcast_from_main(tensors: Sequence[Tensor]) -> None:
         if dist.get_rank():
             for tensor, part in zip(bucket, unflatten(flat, bucket), strict=True):
                 tensor.copy_(part)
-
-
-def start_equal(model: nn.Module, group: Group) -> None:
-    tensors = [*model.parameters(), *model.buffers()]
-    if any(map(nn.parameter.is_lazy, tensors)):
-        raise MisconfigurationException(
-            f"The {type(model).__name__} has lazy parameters, which cannot be copied to other "
-            "ranks. Call it once on a batch first."
-        )
-    shapes = repr([(tuple(each.shape), each.dtype, each.requires_grad) for each in tensors])
-    for rank, theirs in enumerate(group.gather(shapes.encode())):
-        if theirs != shapes.encode():
-            raise MisconfigurationException(
-                f"The {type(model).__name__} of rank {dist.get_rank()} differs from that of rank "
-                f"{rank} in its tensors' shapes or types. Build the same model on every rank."
-            )
-    broadcast_from_main(tensors)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, TypeVar
 
 import torch
@@ -19,8 +19,10 @@ _OPS = ("mean", "sum", "min", "max")
 
 
 class Collectives:
-    def __init__(self, device: torch.device, group: Group) -> None:
-        self._device, self._group = device, group
+    """This rank's place in a run, and the calls that all ranks make together."""
+
+    def __init__(self, device: torch.device, group: Group, is_filler: Callable[[], bool]) -> None:
+        self._device, self._group, self._is_filler = device, group, is_filler
 
     @property
     def device(self) -> torch.device:

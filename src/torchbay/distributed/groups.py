@@ -5,13 +5,14 @@ import datetime
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, Protocol, TypeAlias
 
 import attrs
 import torch
 import torch.distributed as dist
 
+from torchbay.distributed.broadcast import broadcast_from_main
 from torchbay.selection.backend import Backend
 
 Reduction: TypeAlias = Literal["sum", "min", "max"]
@@ -21,6 +22,8 @@ _PARTING_SECONDS = 2.0
 
 
 class Group(Protocol):
+    """How the processes of a run reach each other."""
+
     @property
     def rank(self) -> int: ...
     @property
@@ -38,6 +41,9 @@ class Group(Protocol):
     def gather(self, packed: bytes) -> list[bytes]: ...
 
     def broadcast(self, packed: bytes, source: int) -> bytes: ...
+
+    def broadcast_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Overwrite each device tensor with rank 0's."""
 
     def close(self) -> None: ...
 
@@ -58,6 +64,9 @@ class SingleProcessGroup:
 
     def broadcast(self, packed: bytes, source: int) -> bytes:
         return packed
+
+    def broadcast_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
+        """They are rank 0's already."""
 
     def close(self) -> None:
         """There is nothing to close."""
@@ -92,6 +101,9 @@ class TorchGroup:
         box = [packed]
         dist.broadcast_object_list(box, source, self._host)
         return box[0]
+
+    def broadcast_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
+        broadcast_from_main(tensors)
 
     def close(self) -> None:
         if self._store is not None:
@@ -128,6 +140,15 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 @_stdout_to_stderr()
+def new_group(timeout: float, *, on_host: bool = False) -> dist.ProcessGroup:
+    """A further group of all ranks, whose messages never pair up with those of another."""
+    backend = _HOST_BACKEND if on_host else None
+    limit = datetime.timedelta(seconds=timeout)
+    group: dist.ProcessGroup = dist.new_group(backend=backend, timeout=limit)
+    return group
+
+
+@_stdout_to_stderr()
 def join(
     backend: Backend,
     device: torch.device,
@@ -150,5 +171,5 @@ def join(
         dist.init_process_group(chosen, store=store, rank=rank, world_size=size, timeout=limit)
     name = str(dist.get_backend())
     needs_host = store is None or name != _HOST_BACKEND
-    host = dist.new_group(backend=_HOST_BACKEND, timeout=limit) if needs_host else None
+    host = new_group(timeout, on_host=True) if needs_host else None
     return TorchGroup(rank, local_rank, size, name, host, store)

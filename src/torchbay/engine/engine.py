@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 from torchbay.core.registry import Registry
+from torchbay.engine.lifecycle import run
 from torchbay.engine.plan import Plan
 from torchbay.engine.worker import Worker
 from torchbay.errors import ContractError
 from torchbay.protocols import Accelerator
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
+from torchbay.strategies.choice import StrategyArgument
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,8 +22,8 @@ class Engine:
 
     :param accelerator: As for `resolve`.
     :param devices: As for `resolve`. Under torchrun, this machine's devices.
-    :param strategy: ``"auto"``, ``"single"``, ``"ddp"``, ``"fsdp"``, ``"xla_spmd"`` or
-        ``"xla_ddp"``.
+    :param strategy: ``"auto"``, a name in `torchbay.strategies.registry` such as ``"ddp"`` or
+        ``"fsdp"``, a `Spec`, or an instance.
     :param precision: ``"32-true"``, ``"bf16-mixed"`` or ``"16-mixed"``.
     :param seed: Seeds Python, NumPy and torch in each worker, and decides shuffled orders.
     :param timeout: The seconds that a collective may wait.
@@ -33,7 +35,7 @@ class Engine:
         *,
         accelerator: AcceleratorArgument = "auto",
         devices: DevicesArgument = "auto",
-        strategy: str = "auto",
+        strategy: StrategyArgument = "auto",
         precision: str | int = "32-true",
         seed: int = 0,
         timeout: float = 1800,
@@ -79,4 +81,4 @@ class Engine:
                 f"spawn({given!r}): the first argument must be a function that takes a Worker. "
                 "Pass the function itself, and its other arguments after it."
             )
-        return self._plan.run(lambda worker: function(worker, *args, **kwargs))
+        return run(self._plan, lambda worker: function(worker, *args, **kwargs))

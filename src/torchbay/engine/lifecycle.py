@@ -1,37 +1,38 @@
-"""One worker's life, with the backend's hooks in their order."""
-
-from __future__ import annotations
+"""A run from its launch to its end, with the backend's hooks in their order."""
 
 import contextlib
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import torch
 
 from torchbay.accelerators.device_modules import select
-from torchbay.data.loader import LoaderHooks
-from torchbay.distributed.groups import Group, SingleProcessGroup
+from torchbay.engine.plan import Plan
 from torchbay.engine.precision import require_autocast
 from torchbay.engine.randomness import Randomness
 from torchbay.engine.worker import Worker
-
-if TYPE_CHECKING:
-    from torchbay.engine.plan import Plan
+from torchbay.launch.config import Process
+from torchbay.launch.local import launch
+from torchbay.strategies.protocols import SupportsCheckTarget, SupportsLaunch
 
 R = TypeVar("R")
 
 
-def run_worker(
-    plan: Plan,
-    job: Callable[[Worker], R],
-    device: torch.device,
-    connect: Callable[[], Group] = SingleProcessGroup,
-    *,
-    feed: LoaderHooks | None = None,
-    on_failure: Callable[[BaseException], None] | None = None,
-) -> R:
-    """Run `job` in this process. `on_failure` hears of an error before any peer can notice it."""
-    hooks = plan.backend.hooks
+def run(plan: Plan, job: Callable[[Worker], R]) -> list[R]:
+    """Run `job` in each worker, or refuse before starting any."""
+    # A backend with claims has been asked, and its device may not exist before set-up.
+    if plan.backend.hooks.supported_precisions is None:
+        require_autocast(plan.devices[0].type, plan.precision)
+    strategy: object = plan.strategy
+    if isinstance(strategy, SupportsCheckTarget):
+        strategy.check_target(plan.target)
+    launcher = strategy.launch if isinstance(strategy, SupportsLaunch) else launch
+    return launcher(plan.launch_config, functools.partial(_run_worker, plan, job))
+
+
+def _run_worker(plan: Plan, job: Callable[[Worker], R], process: Process) -> R:
+    hooks, device = plan.backend.hooks, process.device
     with contextlib.ExitStack() as cleanups:
         try:
             if hooks.teardown:
@@ -40,16 +41,16 @@ def run_worker(
             cleanups.callback(torch.set_num_threads, torch.get_num_threads())
             (hooks.setup_environment or select)(device)
             require_autocast(device.type, plan.precision)
-            group = connect()
+            group = process.connect()
             cleanups.callback(group.close)
             randomness = Randomness(plan.seed, group.rank, device, hooks)
             cleanups.enter_context(randomness.forked())
             randomness.start()
-            result = job(Worker(plan, device, group, randomness, feed or LoaderHooks(), cleanups))
+            result = job(Worker(plan, device, group, randomness, cleanups))
             if hooks.synchronize:
                 hooks.synchronize(device)
         except BaseException as error:
-            if on_failure:
-                on_failure(error)
+            if process.on_failure:
+                process.on_failure(error)
             raise
     return result

@@ -1,6 +1,6 @@
 """Building an optimizer from a factory, and making sure that it will train the model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias, TypeVar
 
 from torch import nn
@@ -24,7 +24,13 @@ def require_factory(factory: object) -> None:
         )
 
 
-def build_optimizer(factory: OptimizerFactory[O], model: nn.Module, *, is_shared: bool) -> O:
+def build_optimizer(
+    factory: OptimizerFactory[O],
+    model: nn.Module,
+    prepared: Iterable[nn.Module],
+    *,
+    is_shared: bool,
+) -> O:
     optimizer = factory(model.parameters())
     built: object = optimizer
     if not isinstance(built, Optimizer):
@@ -33,12 +39,12 @@ def build_optimizer(factory: OptimizerFactory[O], model: nn.Module, *, is_shared
             f"Write it as in {_EXAMPLE}."
         )
     trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
-    foreign = trained - {id(each) for each in model.parameters()}
+    foreign = trained - {id(each) for owner in prepared for each in owner.parameters()}
     # On several ranks nothing would average the gradient of a parameter outside the model.
     if foreign and (is_shared or foreign == trained):
         raise ContractError(
             f"The optimizer holds {len(foreign)} parameter(s) that are not the prepared model's. "
-            f"Build it from the factory's argument, as in {_EXAMPLE}, and keep every trained "
-            "parameter inside the model."
+            f"Build it from the factory's argument, as in {_EXAMPLE}, and prepare any other "
+            "model that it trains first."
         )
     return optimizer

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
-
 import attrs
 import torch
 
 from torchbay.core.options import positive_number, whole_number
 from torchbay.engine.devices import torch_devices
-from torchbay.engine.precision import precision_name, require_autocast, require_claim
+from torchbay.engine.precision import precision_name, require_claim
 from torchbay.errors import MisconfigurationException
+from torchbay.launch.config import LaunchConfig
 from torchbay.launch.torchrun import Torchrun
 from torchbay.selection.backend import Backend
 from torchbay.selection.placement import Placement, place
 from torchbay.strategies.choice import choose_strategy
-from torchbay.strategies.protocols import Strategy
-
-if TYPE_CHECKING:
-    from torchbay.engine.worker import Worker
-
-R = TypeVar("R")
+from torchbay.strategies.protocols import Strategy, StrategyTarget
 
 _SEEDS = 2**64
 
@@ -30,12 +23,11 @@ _SEEDS = 2**64
 class Plan:
     placement: Placement
     backend: Backend
-    strategy_name: str
     strategy: Strategy
     precision: str
     seed: int
     timeout: float
-    torchrun: Torchrun | None
+    cluster: Torchrun | None
     #: How long workers get to end after SIGTERM.
     grace_seconds: float = 2.0
 
@@ -63,16 +55,34 @@ class Plan:
         if torchrun:
             torchrun.require_count(count, devices)
         backend = Backend(placement.name, placement.accelerator)
-        name, chosen = choose_strategy(strategy, backend, torchrun.size if torchrun else count)
+        chosen = choose_strategy(strategy, backend, torchrun.size if torchrun else count)
         require_claim(backend, precision)
-        return cls(placement, backend, name, chosen, precision, seed, timeout, torchrun)
+        return cls(placement, backend, chosen.strategy, precision, seed, timeout, torchrun)
 
     @property
     def devices(self) -> list[torch.device]:
         return torch_devices(self.placement)
 
-    def run(self, job: Callable[[Worker], R]) -> list[R]:
-        # A backend with claims has been asked, and its device may not exist before set-up.
-        if self.backend.hooks.supported_precisions is None:
-            require_autocast(self.devices[0].type, self.precision)
-        return self.strategy.launch(self, job)
+    @property
+    def world_size(self) -> int:
+        """The devices on all machines."""
+        return self.cluster.size if self.cluster else len(self.placement.parallel_devices)
+
+    @property
+    def target(self) -> StrategyTarget:
+        return StrategyTarget(
+            accelerator=self.placement.accelerator,
+            devices=tuple(self.devices),
+            world_size=self.world_size,
+            precision=self.precision,
+        )
+
+    @property
+    def launch_config(self) -> LaunchConfig:
+        return LaunchConfig(
+            devices=self.devices,
+            timeout=self.timeout,
+            backend=self.backend,
+            cluster=self.cluster,
+            grace_seconds=self.grace_seconds,
+        )

@@ -1,27 +1,13 @@
-"""Random numbers: seeding them, saving them, and setting some aside."""
+"""The random numbers of one worker: seeding them, saving them, and setting some aside."""
 
 import contextlib
-import hashlib
-import itertools
-import random
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 
 from torchbay.accelerators.device_modules import device_module
 from torchbay.accelerators.hooks import Hooks
-
-T = TypeVar("T")
-
-# Any: each library has a shape of its own for its state, and only it reads that.
-State: TypeAlias = dict[str, Any]
-
-
-def derived_seed(*parts: object) -> int:
-    """A seed unrelated to that of any other parts, which ``seed + epoch`` would not be."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")
+from torchbay.data.rng import State, derived_seed, host_state, seed_host, set_host_state
 
 
 class Randomness:
@@ -42,7 +28,7 @@ class Randomness:
         self._has_diverged = True
 
     def state(self) -> State:
-        state = _host_state()
+        state = host_state()
         kind, keys, *rest = state["numpy"]
         return state | {
             "numpy": (kind, keys.tolist(), *rest),
@@ -69,7 +55,7 @@ class Randomness:
             self._restore(before)
 
     def _restore(self, state: State) -> None:
-        _set_host_state(state)
+        set_host_state(state)
         self._has_diverged = state["has_diverged"]
         if state["device"] is None or state["kind"] != self._device.type:
             return
@@ -83,64 +69,7 @@ class Randomness:
         return getter(self._device) if getter else None
 
     def _reseed(self, seed: int) -> None:
-        _seed_host(seed)
+        seed_host(seed)
         torch.manual_seed(seed)
         if self._hooks.manual_seed:
             self._hooks.manual_seed(seed, self._device)
-
-
-def with_isolated_rng(
-    source: Iterable[T], seed: int, generators: Sequence[torch.Generator] = (), *, chunk: int = 1
-) -> Iterator[T]:
-    """Iterate with host random numbers that depend on `seed` alone, and disturb no others.
-
-    Swapping the state takes tens of microseconds, so `chunk` items are drawn at a time.
-    """
-    items: Iterator[T] | None = None
-    inside: tuple[State, list[torch.Tensor]] | None = None
-
-    def capture() -> tuple[State, list[torch.Tensor]]:
-        return _host_state(), [generator.get_state() for generator in generators]
-
-    def install(host: State, others: list[torch.Tensor]) -> None:
-        _set_host_state(host)
-        for generator, state in zip(generators, others, strict=True):
-            generator.set_state(state)
-
-    while True:
-        outside = capture()
-        try:
-            if items is None or inside is None:
-                _seed_host(seed)
-                for generator in generators:
-                    generator.manual_seed(seed)
-                items = iter(source)
-            else:
-                install(*inside)
-            drawn = list(itertools.islice(items, chunk))
-            inside = capture()
-        finally:
-            install(*outside)
-        yield from drawn
-        if len(drawn) < chunk:
-            return
-
-
-def _seed_host(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-
-
-def _host_state() -> State:
-    return {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(),
-        "torch": torch.get_rng_state(),
-    }
-
-
-def _set_host_state(state: State) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])

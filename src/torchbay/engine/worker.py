@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import nn
@@ -15,19 +15,15 @@ from torchbay.checkpoint.checkpointer import Checkpointer
 from torchbay.checkpoint.states import Stateful, on_host
 from torchbay.core.options import positive_number
 from torchbay.data.batches import mover
-from torchbay.data.loader import LoaderContext, LoaderHooks, PreparedLoader
+from torchbay.data.loader import LoaderContext, PreparedLoader
 from torchbay.distributed.collectives import Collectives
 from torchbay.distributed.groups import Group
-from torchbay.engine.batchnorm import synced_batchnorm
-from torchbay.engine.models import move_model, require_module
-from torchbay.engine.optimizers import OptimizerFactory, build_optimizer, require_factory
+from torchbay.engine.models import require_module
+from torchbay.engine.optimizers import OptimizerFactory, require_factory
+from torchbay.engine.plan import Plan
 from torchbay.engine.precision import LossScaler, autocaster
 from torchbay.engine.randomness import Randomness
-from torchbay.errors import MisconfigurationException
-from torchbay.strategies.protocols import Replica
-
-if TYPE_CHECKING:
-    from torchbay.engine.plan import Plan
+from torchbay.engine.replicas import Replicas
 
 B = TypeVar("B")
 M = TypeVar("M", bound=nn.Module)
@@ -47,21 +43,20 @@ class Worker(Collectives):
         device: torch.device,
         group: Group,
         randomness: Randomness,
-        feed: LoaderHooks,
         cleanups: contextlib.ExitStack,
     ) -> None:
-        super().__init__(device, group)
-        self._strategy, self._hooks, self._cleanups = plan.strategy, plan.backend.hooks, cleanups
-        self._randomness = randomness
+        super().__init__(device, group, lambda: self._loaders.is_filler)
+        self._hooks, self._randomness = plan.backend.hooks, randomness
         self._mark_step = self._hooks.mark_step
         self._autocast = autocaster(device.type, plan.precision)
-        self._scaler = LossScaler(device.type) if plan.precision == "16-mixed" else None
-        self._replicas: dict[nn.Module, Replica] = {}
-        self._checkpoints = Checkpointer(self, randomness, self._scaler)
+        scaler = LossScaler(device.type) if plan.precision == "16-mixed" else None
+        self._replicas = Replicas(plan, device, group, scaler, self._is_filler, cleanups)
+        self._checkpointer = Checkpointer(self, randomness, scaler)
         pinned = bool(self._hooks.pinned_transfers and self._hooks.pinned_transfers())
         self._move = mover(device, pinned=pinned)
-        self._loaders = LoaderContext(
-            self, plan.seed, randomness, feed, self._move, self._mark_step, pinned
+        hooks = self._replicas.loader_hooks
+        self._loaders: LoaderContext = LoaderContext(
+            self, plan.seed, randomness.diverge, hooks, self._move, self._mark_step, pinned
         )
 
     @overload
@@ -80,27 +75,16 @@ class Worker(Collectives):
         """Move the model in place, give it rank 0's weights, and keep the ranks in step.
 
         `optimizer` is a factory that takes the parameters, because moving or sharding a model can
-        replace them. With `sync_batchnorm`, batch statistics span all ranks.
+        replace them. With `sync_batchnorm`, batch statistics span all ranks. After adding or
+        replacing a layer, prepare the model again.
         """
         require_module(model)
         if optimizer is not None:
             require_factory(optimizer)
-        if model not in self._replicas:
-            move_model(model, self.device)
-            if replica := self._strategy.replicate(model, self.device, self._group):
-                self._replicas[model] = replica
-                self._cleanups.callback(replica.release)
-            if sync_batchnorm and self.world_size > 1:
-                syncing = synced_batchnorm(model, self._group, lambda: self._loaders.is_filler)
-                self._cleanups.enter_context(syncing)
+        self._replicas.prepare(model, sync_batchnorm=sync_batchnorm)
         if optimizer is None:
             return model
-        built = build_optimizer(optimizer, model, is_shared=self.world_size > 1)
-        if replica := self._replicas.get(model):
-            # For those who call optimizer.step() themselves.
-            hook = built.register_step_pre_hook(lambda *_: replica.before_step(built))
-            self._cleanups.callback(hook.remove)
-        return model, built
+        return model, self._replicas.build_optimizer(model, optimizer)
 
     def prepare_loader(
         self, loader: Iterable[B], *, accumulate: int = 1, deal: bool = False
@@ -123,41 +107,24 @@ class Worker(Collectives):
 
     def backward(self, loss: torch.Tensor, *, weight: float = 1.0) -> None:
         """Backpropagate ``loss * weight``, and average the gradients over the ranks."""
-        if weight != 1.0:
-            loss = loss * weight
-        if self._scaler:
-            loss = self._scaler.scale(loss)
-        loss.backward()  # type: ignore[no-untyped-call]  # torch leaves it unannotated
-        for replica in self._replicas.values():
-            replica.after_backward()
+        self._replicas.backward(loss, weight)
         if self._mark_step:
             self._mark_step()
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         """A context in which gradients only add up locally. Put forward and backward inside."""
-        if replica := self._replicas.get(model):
-            return replica.no_sync()
-        if self.world_size > 1:
-            raise MisconfigurationException(
-                f"no_sync got a {type(model).__name__} that this worker has not prepared. "
-                "Pass the model that prepare returned."
-            )
-        return contextlib.nullcontext()
+        return self._replicas.no_sync(model)
 
-    def step(self, optimizer: Optimizer, *, max_norm: float | None = None) -> None:
-        """Clip the gradients' total norm to `max_norm`, and step. It does not zero them."""
-        for replica in self._replicas.values():
-            replica.before_step(optimizer)
-        if max_norm is not None:
-            self._clip(optimizer, positive_number("max_norm", max_norm))
-        if self._scaler:
-            self._scaler.step(optimizer)
-        else:
-            optimizer.step()
-        for replica in self._replicas.values():
-            replica.after_step()
+    def step(self, optimizer: Optimizer, *, max_norm: float | None = None) -> torch.Tensor | None:
+        """Clip the gradients' total norm to `max_norm`, and step. It does not zero them.
+
+        With `max_norm`, it returns the norm before clipping, on the device.
+        """
+        limit = None if max_norm is None else positive_number("max_norm", max_norm)
+        norm = self._replicas.step(optimizer, limit)
         if self._mark_step:
             self._mark_step()
+        return norm
 
     def device_stats(self) -> dict[str, float]:
         """The backend's figures for this device; empty if it has none."""
@@ -181,7 +148,7 @@ class Worker(Collectives):
         A value is an object with ``state_dict``, or plain data, of which rank 0's is kept. Each
         rank's random state and the loss scale are saved too.
         """
-        self._checkpoints.save(path, contents)
+        self._checkpointer.save(path, contents)
 
     def load(
         self, path: str | os.PathLike[str], objects: Mapping[str, object] | None = None
@@ -190,10 +157,4 @@ class Worker(Collectives):
 
         If the file does not fit, every rank raises `CheckpointError` and nothing is changed.
         """
-        return self._checkpoints.load(path, {} if objects is None else objects)
-
-    def _clip(self, optimizer: Optimizer, max_norm: float) -> None:
-        if self._scaler:
-            self._scaler.unscale(optimizer)
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        nn.utils.clip_grad_norm_(parameters, max_norm)
+        return self._checkpointer.load(path, {} if objects is None else objects)

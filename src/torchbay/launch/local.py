@@ -7,38 +7,37 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import attrs
 import torch
 import torch.distributed as dist
 
 from torchbay.distributed.groups import join
-from torchbay.engine.lifecycle import run_worker
 from torchbay.errors import MisconfigurationException
 from torchbay.launch.child import WorkerArgs
+from torchbay.launch.config import LaunchConfig, Process
 from torchbay.launch.processes import Report, run_processes
 from torchbay.launch.threads import threads_per_worker
-
-if TYPE_CHECKING:
-    from torchbay.engine.plan import Plan
-    from torchbay.engine.worker import Worker
 
 R = TypeVar("R")
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def run_ranks(plan: Plan, job: Callable[[Worker], R]) -> list[R]:
-    devices = plan.devices
-    _require_backend(plan, devices[0])
-    if plan.torchrun:
-        device = devices[plan.torchrun.local_rank]
-        connect = functools.partial(plan.torchrun.connect, plan.backend, device, plan.timeout)
-        return [run_worker(plan, job, device, connect)]
-    task = functools.partial(_run_rank, plan, job, TorchSettings.current())
+def launch(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
+    """Run `task` once for each device: here, in the job that exists, or in new processes."""
+    devices = config.devices
+    if (config.cluster.size if config.cluster else len(devices)) == 1:
+        return [task(Process(devices[0]))]
+    _require_backend(config, devices[0])
+    if config.cluster:
+        device = devices[config.cluster.local_rank]
+        connect = functools.partial(config.cluster.connect, config.backend, device, config.timeout)
+        return [task(Process(device, connect))]
+    run = functools.partial(_run_rank, config, task, TorchSettings.current())
     return run_processes(
-        plan, task, [_environment(rank, len(devices)) for rank in range(len(devices))]
+        config, run, [_environment(rank, len(devices)) for rank in range(len(devices))]
     )
 
 
@@ -69,26 +68,26 @@ class TorchSettings:
 
 
 def _run_rank(
-    plan: Plan,
-    job: Callable[[Worker], R],
+    config: LaunchConfig,
+    task: Callable[[Process], R],
     settings: TorchSettings,
     args: WorkerArgs,
     report: Report,
 ) -> R:
     settings.apply()
-    devices = plan.devices
+    devices = config.devices
     connect = functools.partial(
         join,
-        plan.backend,
+        config.backend,
         devices[args.rank],
         # A file needs no port, and torch's TCP store would listen on every interface.
         dist.FileStore(str(Path(args.folder, "store")), -1),
         rank=args.rank,
         local_rank=args.rank,
         size=len(devices),
-        timeout=plan.timeout,
+        timeout=config.timeout,
     )
-    return run_worker(plan, job, devices[args.rank], connect, on_failure=report)
+    return task(Process(devices[args.rank], connect, report))
 
 
 def _environment(rank: int, size: int) -> dict[str, str]:
@@ -103,13 +102,13 @@ def _environment(rank: int, size: int) -> dict[str, str]:
     }
 
 
-def _require_backend(plan: Plan, device: torch.device) -> None:
-    if plan.backend.hooks.distributed_backend is None:
+def _require_backend(config: LaunchConfig, device: torch.device) -> None:
+    if config.backend.hooks.distributed_backend is None:
         try:
             dist.get_default_backend_for_device(device)
         except ValueError as error:
             raise MisconfigurationException(
-                f"The backend {plan.backend.name!r} cannot run on several devices: torch knows no "
-                f"way to connect {device.type} devices. Define distributed_backend(), or pass "
-                "devices=1."
+                f"The backend {config.backend.name!r} cannot run on several devices: torch knows "
+                f"no way to connect {device.type} devices. Define distributed_backend(), or "
+                "pass devices=1."
             ) from error

@@ -16,16 +16,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from torchbay.accelerators.vendor import provider_of
 from torchbay.distributed.serialization import pack, unpack
 from torchbay.errors import MisconfigurationException
 from torchbay.launch.child import Failure, WorkerArgs
+from torchbay.launch.config import LaunchConfig
 from torchbay.launch.termination import DeferredTermination
-
-if TYPE_CHECKING:
-    from torchbay.engine.plan import Plan
 
 R = TypeVar("R")
 
@@ -41,8 +39,14 @@ _TEARDOWN_SECONDS = 2.0
 _EXIT_SECONDS = 60.0
 
 
+class ProcessInUseError(MisconfigurationException):
+    """A run that would work in a new process cannot follow the earlier runs of this one."""
+
+
 def run_processes(
-    plan: Plan, task: Callable[[WorkerArgs, Report], R], environments: Sequence[Mapping[str, str]]
+    config: LaunchConfig,
+    task: Callable[[WorkerArgs, Report], R],
+    environments: Sequence[Mapping[str, str]],
 ) -> list[R]:
     """Run `task` in a new process for each environment, and return the results by rank."""
     if os.name != "posix":
@@ -51,8 +55,8 @@ def run_processes(
             "Use one device, or torchrun."
         )
     # The backend goes first: its import may create the kind of device that the rest names.
-    packed = pack("The run's backend, function or data", plan.backend, task)
-    provider = provider_of(plan.devices[0].type)
+    packed = pack("The run's backend, function or data", config.backend, task)
+    provider = provider_of(config.devices[0].type)
     children: list[_Child] = []
     with (
         DeferredTermination() as termination,
@@ -63,7 +67,7 @@ def run_processes(
             for child in children:
                 child.send(WorkerArgs(child.rank, folder, sys.argv, provider), packed)
             del packed
-            _supervise(children, termination, plan.grace_seconds)
+            _supervise(children, termination, config.grace_seconds)
         finally:
             _end(children)
     return [unpack(child.result or b"") for child in children]

@@ -1,54 +1,91 @@
-"""The registry of strategies, and which of them a run gets."""
+"""Which strategy a run gets."""
 
-import functools
 from collections.abc import Sequence
+from typing import TypeAlias
 
-from torchbay.accelerators.table import VENDOR_STRATEGIES, import_path
-from torchbay.core.messages import did_you_mean
-from torchbay.core.registry import Registry
-from torchbay.errors import MisconfigurationException
+import attrs
+
+from torchbay.core.contract import Contract
+from torchbay.core.messages import did_you_mean, listed, warn
+from torchbay.core.spec import Spec
+from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.selection.backend import Backend
 from torchbay.strategies.protocols import Strategy
+from torchbay.strategies.table import BUILT_IN, DEFAULT_CLAIMS, registry
 
-SINGLE = "single"
-_GENERAL = {
-    SINGLE: "torchbay.strategies.single:Single",
-    "ddp": "torchbay.strategies.ddp:DDP",
-    "fsdp": "torchbay.strategies.fsdp:FSDP",
-}
+#: What a user may pass as ``strategy``.
+StrategyArgument: TypeAlias = str | Spec[Strategy] | Strategy
 
-strategies = Registry(Strategy)
-for _name, _path in (_GENERAL | VENDOR_STRATEGIES).items():
-    strategies._defer(
-        _name, functools.partial(import_path, _path), description="", origin="built-in"
-    )
+_SINGLE = "single"
+
+
+@attrs.frozen
+class Choice:
+    #: The registered name; for an instance that is not built in, its class's name.
+    name: str
+    strategy: Strategy
 
 
 def supported_strategies(backend: Backend) -> Sequence[str]:
     hook = backend.hooks.supported_strategies
-    return backend.ask("supported_strategies", hook) if hook else list(_GENERAL)
+    return backend.ask("supported_strategies", hook) if hook else DEFAULT_CLAIMS
 
 
-def choose_strategy(wanted: object, backend: Backend, devices: int) -> tuple[str, Strategy]:
-    if wanted != "auto" and wanted not in strategies:
-        raise MisconfigurationException(
-            f"strategy={wanted!r} is not a strategy.{did_you_mean(wanted, strategies)} "
-            f"Use 'auto' or one of: {', '.join(strategies)}."
-        )
+def choose_strategy(wanted: object, backend: Backend, devices: int) -> Choice:
+    """The strategy for that many devices. The backend has a say in the built-in ones only."""
+    choice = None if _is_auto(wanted) else _given(wanted)
     supported = supported_strategies(backend)
-    possible = [name for name in supported if devices == 1 or name != SINGLE]
+    possible = [name for name in supported if devices == 1 or name != _SINGLE]
+    if choice and _built_in_name(choice.strategy) in (None, *possible):
+        return choice
     if not possible:
         raise MisconfigurationException(
             f"The backend {backend.name!r} has no strategy for {devices} devices: it supports "
             f"{list(supported)}. Pass devices=1."
         )
-    default = SINGLE if SINGLE in possible else possible[0]
-    name = default if wanted == "auto" else str(wanted)
-    if name not in possible:
+    if choice:
         raise MisconfigurationException(
-            f"strategy={name!r} cannot run on {devices} device(s) of the backend "
+            f"strategy={choice.name!r} cannot run on {devices} device(s) of the backend "
             f"{backend.name!r}. Use 'auto' or one of: {', '.join(possible)}."
         )
-    if devices == 1 and name in _GENERAL:  # There is nothing to share.
-        name = SINGLE
-    return name, strategies.get(name)
+    return _named(_SINGLE if _SINGLE in possible else possible[0])
+
+
+def _is_auto(wanted: object) -> bool:
+    return isinstance(wanted, str) and wanted.strip().lower() == "auto"
+
+
+def _given(wanted: object) -> Choice:
+    if isinstance(wanted, str):
+        return _named(wanted)
+    strategy = wanted.build() if isinstance(wanted, Spec) else wanted
+    kind = strategy if isinstance(strategy, type) else type(strategy)
+    if not hasattr(strategy, "start"):
+        raise MisconfigurationException(
+            f"strategy=<{kind.__name__}> is not a strategy. Pass 'auto', a Spec, an instance "
+            f"with a start method, or one of: {', '.join(registry)}."
+        )
+    contract = Contract(Strategy)
+    problems = contract.problems(strategy, is_class=False)
+    if problems or not isinstance(strategy, Strategy):
+        raise ContractError(listed(f"strategy=<{kind.__name__}> is not a Strategy", problems))
+    for message in contract.misspelt_hooks(kind):
+        warn(message)
+    return Choice(_built_in_name(strategy) or kind.__name__, strategy)
+
+
+def _named(wanted: str) -> Choice:
+    relaxed = wanted.strip().lower()
+    names = [wanted] if wanted in registry else [n for n in registry if n.lower() == relaxed]
+    if len(names) != 1:
+        raise MisconfigurationException(
+            f"strategy={wanted[:80]!r} is not a strategy.{did_you_mean(wanted[:80], registry)} "
+            f"Use 'auto' or one of: {', '.join(registry)}."
+        )
+    return Choice(names[0], registry.get(names[0]))
+
+
+def _built_in_name(strategy: Strategy) -> str | None:
+    """By the class, so that a built-in strategy is known under any name and with any params."""
+    paths = {f"{each.__module__}:{each.__name__}" for each in type(strategy).__mro__}
+    return next((name for name, (path, _) in BUILT_IN.items() if path in paths), None)

@@ -4,40 +4,60 @@ This is not torch's DistributedDataParallel. That wraps the model, needs streams
 lack, and regroups gradients after its first step, so that a resumed run rounds differently.
 """
 
-from __future__ import annotations
-
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Iterator
 
+import attrs
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from torchbay.distributed.broadcast import (
-    broadcast_from_main,
-    buckets,
-    flatten,
-    start_equal,
-    unflatten,
+from torchbay.distributed.broadcast import broadcast_from_main, buckets, flatten, unflatten
+from torchbay.strategies.protocols import (
+    BackwardPass,
+    OptimizerStep,
+    StrategyContext,
+    StrategyRuntime,
 )
-from torchbay.distributed.groups import Group
-from torchbay.launch.local import run_ranks
-
-if TYPE_CHECKING:
-    from torchbay.engine.plan import Plan
-    from torchbay.engine.worker import Worker
-
-R = TypeVar("R")
+from torchbay.strategies.single import SingleRuntime
 
 
+@attrs.frozen
 class DDP:
-    def launch(self, plan: Plan, job: Callable[[Worker], R]) -> list[R]:
-        return run_ranks(plan, job)
+    """A whole model on each device, with gradients averaged during the backward pass."""
 
-    def replicate(self, model: nn.Module, device: torch.device, group: Group) -> AveragedReplica:
-        start_equal(model, group)
-        return AveragedReplica(model, group.size)
+    def start(self, context: StrategyContext) -> StrategyRuntime:
+        ranks = context.collectives.world_size
+        return SingleRuntime() if ranks == 1 else _Runtime(ranks)
+
+
+class _Runtime:
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._replicas: dict[nn.Module, AveragedReplica] = {}
+
+    def prepare(self, model: nn.Module) -> None:
+        self._replicas[model] = AveragedReplica(model, self._ranks)
+
+    def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
+        return self._replicas[model].no_sync()
+
+    def backward(self, backward: BackwardPass) -> None:
+        torch.autograd.backward(backward.loss)
+        for replica in self._replicas.values():
+            replica.after_backward()
+
+    def before_step(self, step: OptimizerStep) -> None:
+        for replica in self._replicas.values():
+            replica.before_step(step.optimizer)
+
+    def after_step(self, step: OptimizerStep) -> None:
+        for replica in self._replicas.values():
+            replica.after_step()
+
+    def close(self) -> None:
+        for replica in self._replicas.values():
+            replica.release()
 
 
 class AveragedReplica:

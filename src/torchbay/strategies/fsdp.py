@@ -3,41 +3,56 @@
 from __future__ import annotations
 
 import collections
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import torch
+import attrs
 from torch import nn
 
 from torchbay.accelerators.device_modules import device_module
-from torchbay.distributed.broadcast import broadcast_from_main, start_equal
-from torchbay.distributed.groups import Group
+from torchbay.distributed.broadcast import broadcast_from_main
 from torchbay.errors import MisconfigurationException
-from torchbay.launch.local import run_ranks
+from torchbay.strategies.protocols import (
+    OptimizerStep,
+    StrategyContext,
+    StrategyRuntime,
+    StrategyTarget,
+)
+from torchbay.strategies.single import SingleRuntime
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp import FSDPModule
 
-    from torchbay.engine.plan import Plan
-    from torchbay.engine.worker import Worker
-
-R = TypeVar("R")
-
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
+@attrs.frozen
 class FSDP:
-    def launch(self, plan: Plan, job: Callable[[Worker], R]) -> list[R]:
-        kind = plan.devices[0].type
-        if not hasattr(device_module(kind), "Stream"):
+    """Parameters, gradients and optimizer state split among the devices, by torch's FSDP2."""
+
+    def check_target(self, target: StrategyTarget) -> None:
+        kind = target.devices[0].type
+        if target.world_size > 1 and not hasattr(device_module(kind), "Stream"):
             raise MisconfigurationException(
                 f"strategy='fsdp' needs streams, and torch has none for {kind} devices. "
                 "Use strategy='ddp'."
             )
-        return run_ranks(plan, job)
 
-    def replicate(self, model: nn.Module, device: torch.device, group: Group) -> ShardedReplica:
+    def shards_model(self, target: StrategyTarget) -> bool:
+        return target.world_size > 1
+
+    def start(self, context: StrategyContext) -> StrategyRuntime:
+        return _FSDPRuntime(context) if context.collectives.world_size > 1 else SingleRuntime()
+
+
+class _FSDPRuntime(SingleRuntime):
+    """`no_sync` does nothing: holding gradients back would keep them whole."""
+
+    def __init__(self, context: StrategyContext) -> None:
+        self._context = context
+        self._sharded: dict[nn.Module, FSDPModule] = {}
+
+    def prepare(self, model: nn.Module) -> None:
         # These take a second to import, which the launching process can do without.
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
@@ -47,38 +62,22 @@ class FSDP:
                 f"strategy='fsdp' cannot split the parameters {scalars}, which have no dimension. "
                 "Give them the shape (1,), or use strategy='ddp'."
             )
-        start_equal(model, group)
-        mesh = init_device_mesh(device.type, (group.size,))
+        mesh = init_device_mesh(self._context.device.type, (self._context.collectives.world_size,))
         uses = collections.Counter(_parameter_uses(model))
         for block in list(_blocks(model)):
             own = collections.Counter(_parameter_uses(block))
             # A weight that is tied to one outside stays with the whole model.
             if own and all(uses[parameter] == count for parameter, count in own.items()):
                 fully_shard(block, mesh=mesh)
-        return ShardedReplica(model, fully_shard(model, mesh=mesh))
+        self._sharded[model] = fully_shard(model, mesh=mesh)
 
-
-class ShardedReplica:
-    def __init__(self, model: nn.Module, sharded: FSDPModule) -> None:
-        self._model, self._sharded = model, sharded
-
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Do nothing: holding gradients back would keep them whole, and sharding is the point."""
-        yield
-
-    def after_backward(self) -> None:
-        """FSDP has averaged the gradients already."""
-
-    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def before_step(self, step: OptimizerStep) -> None:
         # A forward pass without a backward one leaves whole copies, which the step would outdate.
-        self._sharded.reshard()
+        for model in step.models:
+            self._sharded[model].reshard()
 
-    def after_step(self) -> None:
-        broadcast_from_main(list(self._model.buffers()))
-
-    def release(self) -> None:
-        """Sharding cannot be undone."""
+    def after_step(self, step: OptimizerStep) -> None:
+        broadcast_from_main([each for model in step.models for each in model.buffers()])
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,47 +1,154 @@
-"""What a strategy is."""
+"""What a strategy is: `Strategy`, the `StrategyRuntime` that it starts, and its optional hooks.
+
+A strategy subclasses none of these. What it is given comes in frozen records, which may gain
+fields in a later release.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
 
-import torch
-from torch import nn
+import attrs
 
-from torchbay.distributed.groups import Group
-from torchbay.errors import MisconfigurationException
+from torchbay.core.contract import optional_for
 
 if TYPE_CHECKING:
-    from torchbay.engine.plan import Plan
-    from torchbay.engine.worker import Worker
+    import torch
+    from torch import nn
+
+    from torchbay.data.loader import LoaderHooks
+    from torchbay.distributed.collectives import Collectives
+    from torchbay.launch.config import LaunchConfig, Process
+    from torchbay.protocols import Accelerator
 
 R = TypeVar("R")
 
 
-class ProcessInUseError(MisconfigurationException):
-    """A run that would work in a new process cannot follow the earlier runs of this one."""
+@attrs.frozen(kw_only=True)
+class StrategyTarget:
+    """What a strategy is asked to run on."""
+
+    #: The backend.
+    accelerator: Accelerator
+    #: This machine's devices.
+    devices: Sequence[torch.device]
+    #: The number of devices on all machines.
+    world_size: int
+    #: ``"32-true"``, ``"bf16-mixed"`` or ``"16-mixed"``.
+    precision: str
 
 
-class Replica(Protocol):
-    """Keeps one model in step with its copies on the other ranks."""
+@attrs.frozen(kw_only=True)
+class StrategyContext:
+    """One worker, as a strategy sees it."""
 
-    def no_sync(self) -> AbstractContextManager[object]: ...
-
-    def after_backward(self) -> None: ...
-
-    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Make sure that the gradients are averaged. It may be called twice for one step."""
-
-    def after_step(self) -> None: ...
-
-    def release(self) -> None:
-        """Take the hooks off the model, as the run ends."""
+    #: The run as a whole.
+    target: StrategyTarget
+    #: This worker's device.
+    device: torch.device
+    #: This worker's rank, and the collectives of `Worker`. On several ranks a strategy may also
+    #: use ``torch.distributed``, whose default group exists by now.
+    collectives: Collectives
+    #: The seconds that a collective may wait.
+    timeout: float
 
 
+@attrs.frozen
+class BackwardPass:
+    """One call of `Worker.backward`."""
+
+    #: The loss, already weighted and scaled. The mean of its gradient over the ranks is that of
+    #: one device.
+    loss: torch.Tensor
+    #: Whether this rank has run out of data and repeats a batch at weight 0.
+    is_filler: bool = False
+
+
+@attrs.frozen
+class OptimizerStep:
+    """One step of an optimizer, through `Worker.step` or ``optimizer.step()``."""
+
+    #: The optimizer.
+    optimizer: torch.optim.Optimizer
+    #: The prepared models whose parameters it holds, in the order of preparing.
+    models: Sequence[nn.Module]
+
+
+@runtime_checkable
+class StrategyRuntime(Protocol):
+    """A strategy at work in one worker. It keeps all of that worker's models in step."""
+
+    @abstractmethod
+    def prepare(self, model: nn.Module, /) -> None:
+        """Take on a model, in place. It is on the device and has rank 0's weights.
+
+        This is called again for a model that has gained parameters.
+        """
+
+    @abstractmethod
+    def no_sync(self, model: nn.Module, /) -> AbstractContextManager[object]:
+        """A context in which the model's gradients need only add up locally."""
+
+    @abstractmethod
+    def backward(self, backward: BackwardPass, /) -> None:
+        """Backpropagate the loss. A program may also call ``loss.backward()`` itself."""
+
+    @abstractmethod
+    def before_step(self, step: OptimizerStep, /) -> None:
+        """Make the gradients ready. They are unscaled and clipped after this."""
+
+    @abstractmethod
+    def after_step(self, step: OptimizerStep, /) -> None:
+        """Called once the optimizer has stepped, or loss scaling has skipped the step."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Take any hooks off the models. It also runs after a failure, so make no collective."""
+
+
+@runtime_checkable
 class Strategy(Protocol):
-    def launch(self, plan: Plan, job: Callable[[Worker], R]) -> list[R]:
-        """Run `job` in each worker, or refuse before starting any."""
+    """A way for several devices to train one model. It holds settings, and must pickle."""
 
-    def replicate(self, model: nn.Module, device: torch.device, group: Group) -> Replica | None:
-        """Tie a model that is on its device to the other ranks, if there are any."""
+    @abstractmethod
+    def start(self, context: StrategyContext, /) -> StrategyRuntime:
+        """Called once in each worker, when its device and process group are ready."""
+
+
+@optional_for(Strategy)
+@runtime_checkable
+class SupportsCheckTarget(Protocol):
+    """Without it, a strategy accepts any backend, precision and number of devices."""
+
+    def check_target(self, target: StrategyTarget, /) -> None:
+        """Raise `MisconfigurationException` to refuse a run, before any process is started."""
+
+
+@optional_for(Strategy)
+@runtime_checkable
+class SupportsSharding(Protocol):
+    """Without it, the Trainer may train the caller's own model object."""
+
+    def shards_model(self, target: StrategyTarget, /) -> bool:
+        """Whether preparing cannot be undone. The Trainer then copies the trained weights back."""
+
+
+@optional_for(Strategy)
+@runtime_checkable
+class SupportsLaunch(Protocol):
+    """Without it, there is a process for each device, joined by ``torch.distributed``."""
+
+    def launch(self, config: LaunchConfig, task: Callable[[Process], R], /) -> list[R]:
+        """Call `task` once in each process, and return this machine's results by rank."""
+
+
+@optional_for(Strategy)
+@runtime_checkable
+class SupportsLoaderHooks(Protocol):
+    """Without it, a worker moves one batch at a time to its one device."""
+
+    def loader_hooks(self, context: StrategyContext, /) -> LoaderHooks:
+        """Called once in each worker, after ``start``."""

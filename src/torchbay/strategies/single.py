@@ -1,25 +1,51 @@
-"""One device, in the calling process."""
+"""One device, with nothing to share."""
 
-from __future__ import annotations
+import contextlib
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+import attrs
+from torch import nn
 
-import torch
-
-from torchbay.distributed.groups import Group
-from torchbay.engine.lifecycle import run_worker
-
-if TYPE_CHECKING:
-    from torchbay.engine.plan import Plan
-    from torchbay.engine.worker import Worker
-
-R = TypeVar("R")
+from torchbay.errors import MisconfigurationException
+from torchbay.strategies.protocols import (
+    BackwardPass,
+    OptimizerStep,
+    StrategyContext,
+    StrategyRuntime,
+    StrategyTarget,
+)
 
 
+@attrs.frozen
 class Single:
-    def launch(self, plan: Plan, job: Callable[[Worker], R]) -> list[R]:
-        return [run_worker(plan, job, plan.devices[0])]
+    """One device, in the calling process."""
 
-    def replicate(self, model: torch.nn.Module, device: torch.device, group: Group) -> None:
-        """There are no other copies."""
+    def check_target(self, target: StrategyTarget) -> None:
+        if target.world_size > 1:
+            raise MisconfigurationException(
+                f"strategy='single' cannot run on {target.world_size} devices. Use 'auto'."
+            )
+
+    def start(self, context: StrategyContext) -> StrategyRuntime:
+        return SingleRuntime()
+
+
+class SingleRuntime:
+    """Plain PyTorch. The built-in runtimes add what they need to it."""
+
+    def prepare(self, model: nn.Module) -> None:
+        pass
+
+    def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def backward(self, backward: BackwardPass) -> None:
+        backward.loss.backward()  # type: ignore[no-untyped-call]  # torch leaves it unannotated
+
+    def before_step(self, step: OptimizerStep) -> None:
+        pass
+
+    def after_step(self, step: OptimizerStep) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

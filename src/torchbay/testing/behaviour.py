@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchbay.engine.precision import DTYPES, require_autocast
 from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException
+from torchbay.launch.processes import ProcessInUseError
 from torchbay.strategies.choice import choose_strategy
-from torchbay.strategies.protocols import ProcessInUseError
 from torchbay.testing.subject import NotApplicableError, Subject, expect
 from torchbay.trainer.trainer import Trainer
 
@@ -140,7 +140,7 @@ def gradient_sync(subject: Subject) -> str:
     for wanted in dict.fromkeys([2, max(2, count)]):
         try:
             backend.devices(wanted)
-            strategy, _ = choose_strategy("auto", backend, wanted)
+            strategy = choose_strategy("auto", backend, wanted).name
             break
         except MisconfigurationException as error:
             refusal = error

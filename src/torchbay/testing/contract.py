@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 import attrs
 import torch
 
+from torchbay import strategies
 from torchbay.accelerators.hooks import Hooks
 from torchbay.core.contract import Contract
 from torchbay.core.messages import describe_error
@@ -20,7 +21,7 @@ from torchbay.errors import MisconfigurationException
 from torchbay.protocols import Accelerator, Devices
 from torchbay.selection.backend import Backend
 from torchbay.selection.placement import Placement
-from torchbay.strategies.choice import strategies, supported_strategies
+from torchbay.strategies.choice import supported_strategies
 from torchbay.testing.subject import CheckFailedError, NotApplicableError, Subject, expect
 from torchbay.trainer.trainer import Trainer
 
@@ -50,7 +51,7 @@ def claims(subject: Subject) -> str:
     precisions = list(backend.ask("supported_precisions", hook)) if hook else []
     claimed = list(supported_strategies(backend))
     unknown = [each for each in precisions if each not in DTYPES]
-    unknown += [each for each in claimed if each not in strategies]
+    unknown += [each for each in claimed if each not in strategies.registry]
     expect(not unknown, f"it claims {unknown}, which torchbay does not have")
     return f"strategies: {', '.join(claimed)}"
 

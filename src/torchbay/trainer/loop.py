@@ -9,15 +9,13 @@ from typing import Any, TypeAlias
 
 import attrs
 import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torchbay.checkpoint.states import Stateful
+from torchbay.engine.model_engine import ModelRun
 from torchbay.engine.optimizers import OptimizerFactory
-from torchbay.engine.worker import Worker
 from torchbay.errors import CheckpointError, ContractError
-from torchbay.launch.termination import DeferredTermination
 from torchbay.trainer import passes
 from torchbay.trainer.events import Event, OnEpochEnd, OnFitStart, OnStepEnd
 from torchbay.trainer.metrics import LazyMetrics, Means, Step, as_metrics, loss_of
@@ -40,22 +38,21 @@ class Recipe:
 
 
 class Fit:
-    def __init__(
-        self, worker: Worker, settings: Settings, model: nn.Module, recipe: Recipe
-    ) -> None:
+    def __init__(self, run: ModelRun, settings: Settings, recipe: Recipe) -> None:
+        worker = run.worker
         self._worker, self._settings, self._recipe = worker, settings, recipe
         self._loader = passes.prepared(worker, recipe.train_loader, settings.accumulate)
         validation = recipe.val_loader
         self._validation = None if validation is None else passes.prepared(worker, validation)
         self._model, self._optimizer = worker.prepare(
-            model, recipe.optimizer, sync_batchnorm=settings.sync_batchnorm
+            run.model, recipe.optimizer, sync_batchnorm=settings.sync_batchnorm
         )
         self._scheduler = recipe.scheduler and _checked(recipe.scheduler(self._optimizer))
         callbacks = settings.callbacks
         self._on_start = [each.on_fit_start for each in callbacks if isinstance(each, OnFitStart)]
         self._on_step = [each.on_step_end for each in callbacks if isinstance(each, OnStepEnd)]
         self._on_epoch = [each.on_epoch_end for each in callbacks if isinstance(each, OnEpochEnd)]
-        self._termination = DeferredTermination()
+        self._termination = run.termination
         self._epoch = self._step = 0
         self._history: History = []
         self._means = Means(worker)

@@ -1,12 +1,10 @@
 """`Trainer`: fit, evaluate and predict on any backend."""
 
-import copy
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import attrs
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -14,17 +12,18 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torchbay.core.options import flag, positive_number, whole_number
 from torchbay.core.registry import Registry
-from torchbay.engine.models import borrowed, require_module
+from torchbay.engine.model_engine import ModelEngine, ModelRun
+from torchbay.engine.models import require_module
 from torchbay.engine.optimizers import OptimizerFactory
-from torchbay.engine.plan import Plan
 from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException
 from torchbay.protocols import Accelerator
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
+from torchbay.strategies.choice import StrategyArgument
 from torchbay.trainer import passes, preflight
 from torchbay.trainer.events import Callback, checked_callbacks
-from torchbay.trainer.loop import Fit, Recipe, stateful
+from torchbay.trainer.loop import Fit, Recipe
 from torchbay.trainer.metrics import StepOutput
 from torchbay.trainer.settings import Settings
 
@@ -51,7 +50,7 @@ class Trainer:
         *,
         accelerator: AcceleratorArgument = "auto",
         devices: DevicesArgument = "auto",
-        strategy: str = "auto",
+        strategy: StrategyArgument = "auto",
         precision: str | int = "32-true",
         max_epochs: int | None = None,
         max_steps: int | None = None,
@@ -77,7 +76,7 @@ class Trainer:
             callbacks=checked_callbacks(callbacks),
             progress=flag("progress", progress),
         )
-        self._plan = Plan.of(
+        self._engine = ModelEngine(
             accelerator=accelerator,
             devices=devices,
             strategy=strategy,
@@ -91,41 +90,37 @@ class Trainer:
     @property
     def accelerator(self) -> Accelerator:
         """The backend."""
-        return self._plan.placement.accelerator
+        return self._engine.accelerator
 
     @property
     def parallel_devices(self) -> list[object]:
         """This machine's devices, as the backend gave them."""
-        return list(self._plan.placement.parallel_devices)
+        return self._engine.parallel_devices
 
     @property
     def num_devices(self) -> int:
         """How many devices this machine uses."""
-        return len(self._plan.placement.parallel_devices)
+        return self._engine.num_devices
 
     @property
     def device(self) -> torch.device:
         """In a run, this worker's device. Outside one, the first device of this process."""
-        return self._worker.device if self._worker else self._plan.devices[self.local_rank]
+        return (self._worker or self._engine).device
 
     @property
     def rank(self) -> int:
         """In a run, this worker's rank. Outside one, torchrun's, or 0."""
-        place = self._worker or self._plan.torchrun
-        return place.rank if place else 0
+        return (self._worker or self._engine).rank
 
     @property
     def local_rank(self) -> int:
         """As `rank`, on this machine."""
-        place = self._worker or self._plan.torchrun
-        return place.local_rank if place else 0
+        return (self._worker or self._engine).local_rank
 
     @property
     def world_size(self) -> int:
         """In a run, the number of workers. Outside one, the number of devices on all machines."""
-        if self._worker:
-            return self._worker.world_size
-        return self._plan.torchrun.size if self._plan.torchrun else self.num_devices
+        return (self._worker or self._engine).world_size
 
     # Any, in the three methods: a DataLoader does not know the type of its batches.
     def fit(
@@ -149,42 +144,27 @@ class Trainer:
         recipe = Recipe(
             train_loader, val_loader, step, optimizer, scheduler, flag("resume", resume)
         )
-        settings, plan = self._settings, self._plan
+        settings = self._settings
         require_module(model)
         preflight.check_fit(settings, model, recipe, is_launching=self.num_devices > 1)
-        caller = os.getpid()
-
-        def job(worker: Worker, own: nn.Module) -> tuple[list[dict[str, float]], Any, Any]:
-            history = Fit(worker, settings, own, recipe).run()
-            if own is model and os.getpid() == caller:
-                return history, None, {}
-            weights = worker.state_dict(own)
-            states = {key: each.state_dict() for key, each in stateful(settings.callbacks).items()}
-            is_wanted = worker.local_rank == 0 or os.getpid() == caller
-            return history, weights if is_wanted else None, states
-
-        if settings.checkpoint:  # After SIGTERM it has a step to finish and a file to write.
-            plan = attrs.evolve(plan, grace_seconds=plan.timeout)
-        history, weights, states = self._run(plan, model, job)
-        if weights is not None:
-            model.load_state_dict(weights)
-        for key, callback in stateful(settings.callbacks).items():
-            if key in states:
-                callback.load_state_dict(states[key])
-        return history
+        return self._run(
+            model,
+            lambda run: Fit(run, settings, recipe).run(),
+            changes=[model, *settings.callbacks],
+            defers_sigterm=settings.checkpoint is not None,
+        )
 
     def evaluate(
         self, model: M, loader: Iterable[object], *, step: Callable[[M, Any], StepOutput]
     ) -> dict[str, float]:
         """The means of what `step` returns, with every sample counted once."""
         preflight.check_pass(model, loader, step)
-        return self._run(
-            self._plan,
-            model,
-            lambda worker, own: passes.evaluate(
-                worker, worker.prepare(own).eval(), passes.prepared(worker, loader), step
-            ),
-        )
+
+        def job(run: ModelRun) -> dict[str, float]:
+            worker, own = run.worker, run.worker.prepare(run.model).eval()
+            return passes.evaluate(worker, own, passes.prepared(worker, loader), step)
+
+        return self._run(model, job)
 
     def predict(
         self, model: M, loader: Iterable[object], *, step: Callable[[M, Any], object]
@@ -195,31 +175,30 @@ class Trainer:
         """
         preflight.check_pass(model, loader, step)
 
-        def job(worker: Worker, own: nn.Module) -> object:
-            own = worker.prepare(own).eval()
-            outputs = passes.predict(worker, own, passes.prepared(worker, loader), step)
-            return outputs if worker.local_rank == 0 or self._plan.torchrun else None
+        def job(run: ModelRun) -> object:
+            worker, own = run.worker, run.worker.prepare(run.model).eval()
+            return passes.predict(worker, own, passes.prepared(worker, loader), step)
 
-        return self._run(self._plan, model, job)
+        return self._run(model, job)
 
-    def _run(self, plan: Plan, model: nn.Module, job: Callable[[Worker, nn.Module], R]) -> R:
-        caller = os.getpid()
-
-        def run(worker: Worker) -> R:
-            self._worker = worker
+    def _run(
+        self,
+        model: nn.Module,
+        job: Callable[[ModelRun], R],
+        *,
+        changes: Sequence[object] = (),
+        defers_sigterm: bool = False,
+    ) -> R:
+        def in_worker(run: ModelRun) -> R:
+            self._worker = run.worker
             try:
-                if setup := plan.backend.hooks.setup:
+                if setup := self._engine.hooks.setup:
                     setup(self)
-                if os.getpid() != caller:
-                    return job(worker, model)
-                if plan.strategy_name == "fsdp":  # Sharding cannot be undone.
-                    return job(worker, copy.deepcopy(model))
-                with borrowed(model):
-                    return job(worker, model)
+                return job(run)
             finally:
                 self._worker = None
 
-        return plan.run(run)[0]
+        return self._engine.run(model, in_worker, changes=changes, defers_sigterm=defers_sigterm)
 
 
 def _optional(check: Callable[[str, object], R], name: str, value: object) -> R | None:
