@@ -1,24 +1,23 @@
 """The built-in backends, one file for each kind of hardware, and the default registry."""
 
-import functools
 import importlib
+from collections.abc import Iterable
 from types import ModuleType
 
-from torchbay.accelerators.spellings import Accelerators
-from torchbay.accelerators.table import BUILT_IN, import_path
-from torchbay.core.entry_points import add_installed
-from torchbay.core.messages import describe_error
-from torchbay.core.registry import Registry
+from torchbay.accelerators.accelerator_registry import AcceleratorRegistry
+from torchbay.accelerators.table import BUILT_IN
+from torchbay.core.messages import describe_error, short_repr, warn
+from torchbay.core.registry import Registry, transaction
 from torchbay.errors import MisconfigurationException
 from torchbay.protocols import Accelerator, SupportsRegisterAccelerators
 
 
-def _default_registry() -> Accelerators:
-    accelerators = Accelerators(Accelerator)
+def _default_registry() -> AcceleratorRegistry:
+    accelerators = AcceleratorRegistry(Accelerator, entry_points="torchbay.accelerators")
     for name, (path, description) in BUILT_IN.items():
-        fetch = functools.partial(import_path, path)
-        accelerators._defer(name, fetch, description=description, origin="built-in")
-    add_installed(accelerators, "torchbay.accelerators")
+        accelerators.add_lazy(name, path, description=description, origin="built-in")
+    # Reading lists the plugins. Then they come before the user's names, whatever is imported first.
+    accelerators.keys()
     return accelerators
 
 
@@ -31,16 +30,40 @@ def call_register_accelerators(
 ) -> None:
     """Run ``register_accelerators(registry)`` on each class of a module that has it.
 
-    A package's classes include those that it imports from its submodules. If one call fails,
-    the others are undone.
+    A module's classes are those that it or its submodules define, and those that its
+    ``__all__`` names. If one call fails, the others are undone. If nothing is registered, it warns.
     """
     source = _as_module(module)
-    classes = dict.fromkeys(each for each in vars(source).values() if isinstance(each, type))
-    with registry._all_or_nothing():
+    exported = [getattr(source, name, None) for name in getattr(source, "__all__", ())]
+    candidates = dict.fromkeys(
+        each
+        for each in (*vars(source).values(), *exported)
+        if isinstance(each, type) and issubclass(each, SupportsRegisterAccelerators)
+    )
+    classes = [
+        cls
+        for cls in candidates
+        if f"{cls.__module__}.".startswith(f"{source.__name__}.")
+        or any(cls is each for each in exported)
+    ]
+    with transaction(registry):
+        before = dict(registry.items())
         for cls in classes:
-            is_own = f"{cls.__module__}.".startswith(f"{source.__name__}.")
-            if is_own and issubclass(cls, SupportsRegisterAccelerators):
-                cls.register_accelerators(registry)
+            cls.register_accelerators(registry)
+        is_unchanged = all(before.get(name) is entry for name, entry in registry.items())
+    if not is_unchanged:
+        return
+    if classes:
+        cause = f"register_accelerators of {_names(classes)} added no name."
+    elif candidates:
+        cause = f"it only imports {_names(candidates)}. To run a class, name it in its __all__."
+    else:
+        cause = "none of its classes has a register_accelerators method."
+    warn(f"Nothing was registered from the module {source.__name__!r}: {cause}")
+
+
+def _names(classes: Iterable[type]) -> str:
+    return ", ".join(cls.__name__ for cls in classes)
 
 
 def _as_module(module: object) -> ModuleType:
@@ -48,7 +71,8 @@ def _as_module(module: object) -> ModuleType:
         return module
     if not isinstance(module, str) or not all(part.isidentifier() for part in module.split(".")):
         raise MisconfigurationException(
-            f"{module!r} is not a module: pass a module, or its full name, as in 'acme.backends'."
+            f"{short_repr(module)} is not a module: pass a module, or its full name, as in "
+            "'acme.backends'."
         )
     try:
         return importlib.import_module(module)

@@ -2,77 +2,71 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
 from importlib.metadata import EntryPoint, distributions
-from typing import NoReturn, TypeVar
 
 import attrs
 
-from torchbay.core.messages import describe_error, warn
-from torchbay.core.registry import Registry
+from torchbay.core.messages import describe_error, package_of
 from torchbay.errors import MisconfigurationException
-
-T = TypeVar("T")
 
 
 @attrs.frozen
-class _Plugin:
+class Declaration:
+    """One entry point, with the name and version of its package as the origin."""
+
     entry_point: EntryPoint
     origin: str
     summary: str
 
-    def fetch(self) -> object:
+
+@attrs.frozen
+class Plugin:
+    """Every declaration of one name. With more than one, the name is listed but cannot be used."""
+
+    name: str
+    declarations: tuple[Declaration, ...]
+
+    @property
+    def origin(self) -> str:
+        return " and ".join(each.origin for each in self.declarations)
+
+    @property
+    def description(self) -> str:
+        return self.declarations[0].summary if len(self.declarations) == 1 else ""
+
+    def load(self) -> object:
+        if len(self.declarations) > 1:
+            raise MisconfigurationException(
+                f"The plugin name {self.name!r} is claimed by {self.origin}, and a name has one "
+                "owner. Uninstall all but one of them, or register the one you want with "
+                "override=True."
+            )
+        entry_point = self.declarations[0].entry_point
         try:
-            return self.entry_point.load()
+            return entry_point.load()
         except (Exception, SystemExit) as error:
             raise MisconfigurationException(
-                f"The plugin {self.entry_point.name!r} of {self.origin} failed to import "
-                f"{self.entry_point.value}: {describe_error(error)}. "
-                "Repair or uninstall that package."
+                f"The plugin {self.name!r} of {self.origin} failed to import "
+                f"{entry_point.value}: {describe_error(error)}. Repair or uninstall that package."
             ) from error
 
-
-def add_installed(registry: Registry[T], group: str) -> None:
-    """Add the entry points of `group`. A plugin never takes a name that is already there."""
-    claims: dict[str, list[_Plugin]] = {}
-    for plugin in sorted(_installed(group), key=lambda each: (each.entry_point.name, each.origin)):
-        claims.setdefault(plugin.entry_point.name, []).append(plugin)
-
-    for name, plugins in claims.items():
-        first, owners = plugins[0], " and ".join(each.origin for each in plugins)
-        if name in registry:
-            warn(
-                f"The plugin {name!r} of {owners} is ignored: that name belongs to torchbay "
-                f"({registry[name].origin}). Rename the entry point."
-            )
-            continue
-        is_contested = len(plugins) > 1
-        try:
-            registry._defer(
-                name,
-                functools.partial(_clash, name, owners) if is_contested else first.fetch,
-                description="" if is_contested else first.summary,
-                origin=owners,
-                package=None if is_contested else _top_package(first.entry_point),
-            )
-        except MisconfigurationException as error:
-            warn(f"The plugin {name!r} of {owners} is ignored: {error}")
+    def provides(self, factory: object) -> bool:
+        module = self.declarations[0].entry_point.value.partition(":")[0].strip()
+        return len(self.declarations) == 1 and package_of(factory) == module.partition(".")[0]
 
 
-def _top_package(entry_point: EntryPoint) -> str:
-    return entry_point.value.partition(":")[0].partition(".")[0].strip()
+@attrs.frozen
+class Discovery:
+    plugins: list[Plugin]
+    #: A sentence for each package that had to be left out.
+    problems: list[str]
 
 
-def _clash(name: str, owners: str) -> NoReturn:
-    raise MisconfigurationException(
-        f"The plugin name {name!r} is claimed by {owners}, and a name has one owner. "
-        "Uninstall all but one of them, or register the one you want with override=True."
-    )
-
-
-def _installed(group: str) -> Iterator[_Plugin]:
+def discover(group: str) -> Discovery:
+    """The plugins of an entry-point group, in the order of their names."""
     seen: set[str] = set()
+    claims: dict[str, list[Declaration]] = {}
+    problems = []
     for package in distributions():
         declared = ""
         try:
@@ -84,7 +78,7 @@ def _installed(group: str) -> Iterator[_Plugin]:
             name, summary = metadata["Name"], (metadata.get_all("Summary") or [""])[0]
             origin = f"{name} {metadata['Version']}"
         except Exception as error:  # noqa: BLE001 - one bad package must not hide the others
-            warn(
+            problems.append(
                 f"A package in {package.locate_file('')} is ignored, because its metadata cannot "
                 f"be read ({describe_error(error)}). Reinstall it. It declares: {declared!r}"
             )
@@ -92,4 +86,15 @@ def _installed(group: str) -> Iterator[_Plugin]:
         # A package that is on the path twice is imported from the first place only.
         if name not in seen:
             seen.add(name)
-            yield from (_Plugin(each, origin, summary) for each in entry_points)
+            for each in entry_points:
+                claims.setdefault(each.name, []).append(Declaration(each, origin, summary))
+    plugins = [
+        Plugin(name, tuple(sorted(claims[name], key=lambda each: each.origin)))
+        for name in sorted(claims)
+    ]
+    return Discovery(plugins, problems)
+
+
+def add_installed(registry: object, group: str) -> None:
+    """As ``Registry(entry_points=group)``, for a registry that exists already."""
+    vars(registry)["_unread_group"] = group

@@ -1,27 +1,60 @@
 """The parts of a helpful message: names, lists, and guesses at what a misspelling meant."""
 
 import inspect
+import reprlib
 import warnings
 from collections.abc import Collection, Iterable
 
 _SHORT_NAME = 8
+_LONGEST_VALUE = 200
+_LONGEST_ERROR = 2000
+_MOST_PROBLEMS = 50
+
+
+class _ShortRepr(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel = 3
+        self.maxtuple = self.maxlist = self.maxset = self.maxfrozenset = self.maxdict = 16
+        self.maxstring = self.maxother = _LONGEST_VALUE
+
+    def repr_int(self, x: int, level: int) -> str:
+        # repr() takes quadratic time on a huge number, and then refuses it.
+        return repr(x) if x.bit_length() <= 128 else f"<a number of {x.bit_length()} bits>"
+
+
+def short_repr(value: object) -> str:
+    """A repr of at most 200 characters, however huge, deep or cyclic the value is."""
+    return _shorten(_ShortRepr().repr(value), _LONGEST_VALUE)
+
+
+def _shorten(text: str, longest: int) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
 
 
 def qualified_name(thing: object) -> str:
-    """``module.Name`` for a class or a function, else the repr."""
+    """``module.Name`` for a class or a function, else a short repr."""
     name = getattr(thing, "__qualname__", None)
     if not isinstance(name, str):
-        return repr(thing)
+        return short_repr(thing)
     module = getattr(thing, "__module__", None)
     return name if module in (None, "builtins") else f"{module}.{name}"
 
 
+def package_of(thing: object) -> str:
+    """The top-level package that defines a class or a function."""
+    return str(getattr(thing, "__module__", "")).partition(".")[0]
+
+
 def describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+    return _shorten(f"{type(error).__name__}: {error}", _LONGEST_ERROR)
 
 
 def listed(headline: str, problems: Iterable[str]) -> str:
-    return "\n  - ".join([f"{headline}:", *problems])
+    lines = list(problems)
+    if len(lines) > _MOST_PROBLEMS:
+        lines[_MOST_PROBLEMS:] = [f"and {len(lines) - _MOST_PROBLEMS} more"]
+    return "\n  - ".join([f"{headline}:", *lines])
 
 
 def warn(message: str) -> None:
@@ -37,7 +70,8 @@ def did_you_mean(name: object, known: Iterable[str]) -> str:
     import difflib  # Only errors need it, and `import torchbay` has a time budget.
 
     spellings = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(str(name).strip().lower(), spellings, n=1)
+    text = name[:_LONGEST_VALUE] if isinstance(name, str) else short_repr(name)
+    nearest = difflib.get_close_matches(text.strip().lower(), spellings, n=1)
     return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
 
 

@@ -7,19 +7,25 @@ import copy
 import enum
 import functools
 import threading
-from collections.abc import Callable, Iterator, KeysView
-from typing import Any, Generic, Protocol, TypeVar, overload
+import types
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
+from typing import Annotated, Any, Generic, Protocol, TypeVar, overload
 
 from typing_extensions import Self
 
 from torchbay.core.contract import Contract
-from torchbay.core.entry import Deferred, Entry
-from torchbay.core.messages import did_you_mean, qualified_name
-from torchbay.core.spec import Spec, builder_of
-from torchbay.core.vetting import vet_first_build, vet_import, vet_spec
+from torchbay.core.entry import Entry
+from torchbay.core.entry_points import Plugin, discover
+from torchbay.core.lazy import ImportPath, LazySpec, Target
+from torchbay.core.messages import did_you_mean, qualified_name, short_repr, warn
+from torchbay.core.parameters import without_type_arguments
+from torchbay.core.registration import Registration
+from torchbay.core.spec import Spec
+from torchbay.core.validation import validate_import, validate_spec
 from torchbay.errors import ContractError, MisconfigurationException, UnknownNameError
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 D = TypeVar("D")
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -38,8 +44,8 @@ class Omitted(enum.Enum):
 OMITTED = Omitted.OMITTED
 
 
-class Registrar(Protocol):
-    """The decorator that `Registry.register` returns. It has a name for the mypy plugin's sake."""
+class Registrar(Protocol[T_co]):
+    """The decorator that `Registry.register` returns. The mypy plugin reads its name and its T."""
 
     def __call__(self, factory: F, /) -> F: ...
 
@@ -49,19 +55,29 @@ class Registry(Generic[T]):
 
     ``Registry(Codec)`` is a ``Registry[Codec]``. Names list in the order of first registration.
     A call that fails changes nothing, and a registry is safe across threads.
+
+    :param entry_points: An entry-point group. Its plugins are listed when the registry is first
+        read, after the names that are there by then, and are imported on first use.
     """
 
     _entry_class: type[Entry[T]] = Entry
 
     # Type checkers refuse a Protocol class where `type[T]` is asked for, but take it as a callable.
-    def __init__(self, interface: Callable[..., T], /) -> None:
-        if not isinstance(interface, type):
+    def __init__(self, interface: Callable[..., T], /, *, entry_points: str | None = None) -> None:
+        cls: object = without_type_arguments(interface)
+        if not isinstance(cls, type) or cls in (types.UnionType, Annotated):
             raise ContractError(
-                f"Registry({interface!r}): the argument must be a Protocol or a base class, "
-                "as in Registry(Codec)."
+                f"Registry({short_repr(interface)}): the argument must be a Protocol or a base "
+                "class, as in Registry(Codec)."
             )
-        self._contract = Contract(interface)
-        self._entries: dict[str, Entry[T]] = {}
+        if entry_points is not None and not _is_word(entry_points):
+            raise MisconfigurationException(
+                f"entry_points={short_repr(entry_points)}: this must be the name of one "
+                "entry-point group, as in 'myapp.codecs'."
+            )
+        self._contract = Contract(cls)
+        self._unread_group = entry_points
+        self._registrations: dict[str, Registration[T]] = {}
         # Only entries whose product has passed its check; `get` reads this without the lock.
         self._builders: dict[str, Callable[[], T]] = {}
         self._lock = threading.RLock()
@@ -69,7 +85,7 @@ class Registry(Generic[T]):
     @overload
     def register(
         self, name: str, *, description: str = "", override: bool = False, **init_params: object
-    ) -> Registrar: ...
+    ) -> Registrar[T]: ...
     @overload
     def register(
         self,
@@ -103,10 +119,31 @@ class Registry(Generic[T]):
         self._check_options(name, description, override)
         if not isinstance(spec, Spec):
             raise ContractError(
-                f"add({name!r}, {spec!r}): add takes a Spec. Pass Spec.of(factory, ...), "
-                "or use register."
+                f"add({name!r}, {short_repr(spec)}): add takes a Spec. Pass "
+                "Spec.of(factory, ...), or use register."
             )
         self._insert(name, spec, description, override)
+
+    def add_lazy(
+        self,
+        name: str,
+        path: str,
+        *,
+        description: str = "",
+        override: bool = False,
+        origin: str | None = None,
+    ) -> None:
+        """Register the class, function or spec at ``"module:name"``, without importing it.
+
+        It is imported and checked on first use. `origin` says who supplied it, and is the path
+        by default.
+        """
+        self._check_options(name, description, override)
+        target = ImportPath(name, path)
+        with self._lock:
+            if not override and (taken := self._registrations.get(name)):
+                raise taken.clash_with(path)
+            self._put(name, description, origin or path, self._lazy(name, target), override)
 
     @overload
     def get(self, name: str) -> T: ...
@@ -123,19 +160,38 @@ class Registry(Generic[T]):
         with self._lock:
             if default is not OMITTED and name not in self:
                 return default
-            entry = self[name]
-        return self._build_first(entry)
+            registration = self._find(name)
+        product = registration.create({})
+        with self._lock:
+            if self._registrations.get(name) is registration:
+                self._builders[name] = registration.builder.without_overrides()
+        return product
+
+    def create(self, name: str, /, **overrides: object) -> T:
+        """Build a new instance, with `overrides` on top of the registered init params.
+
+        They are checked against the factory, and must give each init param that is `REQUIRED`.
+        """
+        return self._find(name).create(overrides)
 
     def remove(self, name: str) -> None:
         """Forget a name."""
         with self._lock:
-            del self._entries[self[name].name]
+            self._find(name)
+            del self._registrations[name]
             self._builders.pop(name, None)
 
     def keys(self) -> KeysView[str]:
         """The names as they stand now."""
-        with self._lock:
-            return dict.fromkeys(self._entries).keys()
+        return self._entries().keys()
+
+    def values(self) -> ValuesView[Entry[T]]:
+        """The entries as they stand now. None is imported until its spec is read."""
+        return self._entries().values()
+
+    def items(self) -> ItemsView[str, Entry[T]]:
+        """The names with their entries, as they stand now."""
+        return self._entries().items()
 
     def copy(self) -> Self:
         """An independent registry with the same entries."""
@@ -144,51 +200,95 @@ class Registry(Generic[T]):
     @contextlib.contextmanager
     def isolated(self) -> Iterator[Self]:
         """Undo on exit every change that is made inside, by any thread."""
-        before = self.copy()
+        before = dict(self._all())
         try:
             yield self
         finally:
-            self._go_back_to(before)
+            self._restore(before)
 
     def __getitem__(self, name: str) -> Entry[T]:
-        key: object = name  # A caller without a type checker may pass something unhashable.
-        entry = self._entries.get(key) if isinstance(key, str) else None
-        if entry is None:
-            raise self._unknown(name)
-        return entry
+        return self._find(name).entry
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self._entries
+        return isinstance(name, str) and name in self._all()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._all())
 
     def __repr__(self) -> str:
         return f"<Registry[{self._contract.interface.__name__}] of {list(self)}>"
 
     def __getstate__(self) -> dict[str, object]:
         with self._lock:
-            return vars(self) | {"_entries": dict(self._entries), "_builders": {}, "_lock": None}
+            registrations = dict(self._all())
+            return vars(self) | {"_registrations": registrations, "_builders": {}, "_lock": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _lock=threading.RLock())
 
-    @contextlib.contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
+    def _all(self) -> dict[str, Registration[T]]:
+        """The registrations, for reading: the first call adds the installed plugins."""
+        if self._unread_group is not None:
+            self._add_plugins()
+        return self._registrations
+
+    def _entries(self) -> dict[str, Entry[T]]:
         with self._lock:
-            before = self.copy()
+            return {name: each.entry for name, each in self._all().items()}
+
+    def _find(self, name: object) -> Registration[T]:
+        # A caller without a type checker may pass something unhashable.
+        registration = self._all().get(name) if isinstance(name, str) else None
+        if registration is None:
+            raise self._unknown(name)
+        return registration
+
+    def _add_plugins(self) -> None:
+        with self._lock:
+            if self._unread_group is None:
+                return
+            found = discover(self._unread_group)
+            problems = list(found.problems)
+            for plugin in found.plugins:
+                try:
+                    self._add_plugin(plugin)
+                except MisconfigurationException as error:
+                    problems.append(
+                        f"The plugin {plugin.name!r} of {plugin.origin} is ignored: {error}"
+                    )
+            self._unread_group = None
+        for problem in problems:  # Last, because a filter may turn a warning into an error.
+            warn(problem)
+
+    def _add_plugin(self, plugin: Plugin) -> None:
+        name, taken = plugin.name, self._registrations.get(plugin.name)
+        if taken is None:
+            self._check_name(name)
+            self._put(name, plugin.description, plugin.origin, self._lazy(name, plugin))
+        elif isinstance(taken.source, Spec) and plugin.provides(taken.source.factory):
+            description = taken.entry.description or plugin.description
+            self._put(name, description, plugin.origin, taken.source)
+        elif not taken.is_override:
+            raise MisconfigurationException(
+                f"that name belongs to {taken.owner}. Rename the entry point."
+            )
+
+    def _restore(self, registrations: dict[str, Registration[T]]) -> None:
+        with self._lock:
+            self._registrations, self._builders = registrations, {}
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._lock:
+            before = dict(self._all())
             try:
                 yield
             except BaseException:
-                self._go_back_to(before)
+                self._restore(before)
                 raise
-
-    def _go_back_to(self, before: Self) -> None:
-        with self._lock:
-            self._entries, self._builders = before._entries, {}
 
     def _register(
         self,
@@ -213,69 +313,68 @@ class Registry(Generic[T]):
                 f"register needs a name first, but got {qualified_name(name)}. "
                 'Write @registry.register("name") or registry.register("name", factory).'
             )
-        if not isinstance(name, str) or name.split() != [name] or ":" in name:
+        if not _is_word(name) or ":" in str(name):
             raise MisconfigurationException(
-                f"{name!r} cannot be a name: a name is a non-empty string with no white space "
-                "or ':'. Choose one such as 'my_chip'."
+                f"{short_repr(name)} cannot be a name: a name is a non-empty string with no white "
+                "space or ':'. Choose one such as 'my_chip'."
             )
 
     def _check_options(self, name: object, description: object, override: object) -> None:
         self._check_name(name)
         if not isinstance(description, str) or not isinstance(override, bool):
             raise MisconfigurationException(
-                f"description={description!r}, override={override!r}: these take a string and a "
-                "bool. Give an init param of either name through add and Spec.of."
+                f"description={short_repr(description)}, override={short_repr(override)}: these "
+                "take a string and a bool. Give an init param of either name through add and "
+                "Spec.of."
             )
 
     def _insert(self, name: str, spec: Spec[T], description: str, override: bool) -> None:
-        vet_spec(self._contract, name, spec)
-        origin = qualified_name(spec.factory)
+        validate_spec(self._contract, name, spec)
         with self._lock:
-            taken = self._entries.get(name)
+            taken = self._registrations.get(name)
             if taken is None or override:
-                self._put(name, description, origin, spec)
-            elif isinstance(taken._source, Deferred) and taken._source.settle(spec):
-                self._put(name, description or taken.description, taken.origin, taken._source)
+                self._put(name, description, qualified_name(spec.factory), spec, override)
+            elif isinstance(taken.source, LazySpec) and taken.source.adopt(spec):
+                entry = taken.entry
+                self._put(name, description or entry.description, entry.origin, taken.source)
             else:
-                raise MisconfigurationException(
-                    f"{origin} cannot be registered as {name!r}: that name belongs to "
-                    f"{taken.origin}. Choose another name, or pass override=True to replace it."
-                )
+                raise taken.clash_with(spec.factory)
+
+    def _lazy(self, name: str, target: Target) -> LazySpec[T]:
+        return LazySpec(target, functools.partial(validate_import, self._contract, name))
 
     def _defer(
+        self, name: str, fetch: functools.partial[object], *, description: str, origin: str
+    ) -> None:
+        self.add_lazy(name, fetch.args[0], description=description, origin=origin)
+
+    def _put(
         self,
         name: str,
-        fetch: Callable[[], object],
-        *,
         description: str,
         origin: str,
-        package: str | None = None,
+        source: Spec[T] | LazySpec[T],
+        override: bool = False,
     ) -> None:
-        """List a name now, and fetch and check its factory or spec when that is first needed."""
-        self._check_name(name)
-        accept = functools.partial(vet_import, self._contract, name)
-        self._put(name, description, origin, Deferred(fetch, accept, package))
-
-    def _put(self, name: str, description: str, origin: str, source: Spec[T] | Deferred[T]) -> None:
-        with self._lock:
-            self._entries[name] = self._entry_class(name, description, origin, source)
-            self._builders.pop(name, None)
-
-    def _build_first(self, entry: Entry[T]) -> T:
-        """Build with the checks that need an instance, then open the fast path."""
-        build = builder_of(entry.spec)
-        product = vet_first_build(self._contract, entry.name, entry.spec, build)
-        with self._lock:
-            if self._entries.get(entry.name) is entry:
-                self._builders[entry.name] = build
-        return product
+        entry = self._entry_class(name, description, origin, source)
+        self._registrations[name] = Registration(self._contract, entry, source, override)
+        self._builders.pop(name, None)
 
     def _unknown(self, name: object) -> UnknownNameError:
         names = list(self)
         shown = ", ".join(names[:_MOST_NAMES_SHOWN]) or "none"
         more = len(names) - _MOST_NAMES_SHOWN
         return UnknownNameError(
-            f"No {self._contract.interface.__name__} is registered as {name!r}."
+            f"No {self._contract.interface.__name__} is registered as {short_repr(name)}."
             f"{did_you_mean(name, names)} Register it first, or use one of the registered names: "
             f"{shown}{f' and {more} more' if more > 0 else ''}."
         )
+
+
+def transaction(registry: Registry[T]) -> contextlib.AbstractContextManager[None]:
+    """Keep other threads out, and undo the changes made inside if an error ends it."""
+    return registry._transaction()  # noqa: SLF001, RUF100 - this module's own class
+
+
+def _is_word(value: object) -> bool:
+    return isinstance(value, str) and value.split() == [value]

@@ -10,8 +10,9 @@ from typing import Generic, ParamSpec, TypeVar
 
 import attrs
 
-from torchbay.core.messages import listed, qualified_name
-from torchbay.core.signatures import init_param_problems, signature_of
+from torchbay.core.messages import listed, qualified_name, short_repr
+from torchbay.core.parameters import Parameters
+from torchbay.core.required import REQUIRED
 from torchbay.errors import ContractError
 
 P = ParamSpec("P")
@@ -23,6 +24,11 @@ _CONTAINERS = (list, dict, set, tuple)
 
 def _copy_containers(value: object, seen: dict[int, object]) -> object:
     """Copy lists, dicts and sets at any depth, but share what they hold: it may be a handle."""
+    if value is REQUIRED:
+        raise ContractError(
+            "REQUIRED is inside a list, a dict or a tuple, where nothing can fill it in. "
+            "Mark the whole init param as REQUIRED."
+        )
     if id(value) in seen:
         return seen[id(value)]
     if isinstance(value, list):
@@ -36,18 +42,29 @@ def _copy_containers(value: object, seen: dict[int, object]) -> object:
     if isinstance(value, set):
         return copy.copy(value)
     if isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_fields")):
-        return tuple.__new__(type(value), [_copy_containers(item, seen) for item in value])
+        parts = [_copy_containers(item, seen) for item in value]
+        return seen.setdefault(id(value), tuple.__new__(type(value), parts))
     return value
+
+
+def _copy_of(name: str, value: object) -> object:
+    try:
+        return _copy_containers(value, {}) if isinstance(value, _CONTAINERS) else value
+    except RecursionError:
+        raise ContractError(
+            f"The init param {name!r} is nested too deeply to be copied. Flatten it, or wrap it "
+            "in an object, which is shared instead."
+        ) from None
 
 
 class InitParams(Mapping[str, object]):
     """A read-only mapping that hands out copies of its containers, so no reader can change it."""
 
     def __init__(self, values: Mapping[str, object]) -> None:
-        self._values = {name: _copy_containers(value, {}) for name, value in values.items()}
+        self._values = {name: _copy_of(name, value) for name, value in values.items()}
 
     def __getitem__(self, name: str) -> object:
-        return _copy_containers(self._values[name], {})
+        return _copy_of(name, self._values[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
@@ -76,57 +93,91 @@ class Spec(Generic[S_co]):
     def of(factory: Callable[P, S], /, *args: P.args, **kwargs: P.kwargs) -> Spec[S]:
         """Freeze the call ``factory(*args, **kwargs)``. Type checkers check it as that call."""
         require_factory(factory)
-        names = _names_of(factory, Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+        parameters = Parameters.of(factory)
+        leading = parameters.of_kind(Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+        names = [each.name for each in leading]
         positional = dict(zip(names, args, strict=False))
         problems = [
             f"its init param {name!r} is given twice" for name in positional.keys() & kwargs
         ]
         if len(args) > len(names):
             problems.append(
-                f"it has no named parameter for the arguments {args[len(names) :]!r}: "
+                f"it has no named parameter for the arguments {short_repr(args[len(names) :])}: "
                 "a spec keeps each argument under its name"
             )
         params = positional | kwargs
-        if problems := problems + init_param_problems(factory, params):
-            raise ContractError(
-                listed(f"Cannot make a spec of {qualified_name(factory)}", problems)
-            )
+        _refuse_any(problems + parameters.problems(params), factory)
         return Spec(factory, params)
+
+    def replace(self, /, **overrides: object) -> Spec[S_co]:
+        """A new spec with these init params changed or added, checked against the factory."""
+        parameters = Parameters.of(self.factory)
+        params = parameters.merge(self.init_params, overrides)
+        _refuse_any(parameters.problems(params), self.factory)
+        return Spec(self.factory, params)
 
     def build(self) -> S_co:
         """Call the factory. Lists, dicts and sets among the arguments are fresh copies."""
-        return builder_of(self)()
+        return Builder(self, qualified_name(self.factory)).without_overrides()()
 
 
-def builder_of(spec: Spec[S]) -> Callable[[], S]:
-    """``spec.build``, with the work that is the same for every call done beforehand."""
-    factory, params = spec.factory, spec.init_params
-    if not params:
-        return factory
-    if _names_of(factory, Parameter.POSITIONAL_ONLY):
-        return functools.partial(_call_by_position, factory, params)
-    if any(isinstance(value, _CONTAINERS) for value in params.values()):
-        return lambda: factory(**params)
-    return functools.partial(factory, **params)
+class Builder(Generic[S]):
+    """Calls a spec's factory, with the work that is the same for every call done beforehand."""
+
+    def __init__(self, spec: Spec[S], label: str) -> None:
+        self._factory, self._label = spec.factory, label
+        self._parameters = Parameters.of(spec.factory)
+        self._by_position = self._parameters.of_kind(Parameter.POSITIONAL_ONLY)
+        values = dict(spec.init_params)
+        has_containers = any(isinstance(value, _CONTAINERS) for value in values.values())
+        self._params = spec.init_params if has_containers else values
+        self._is_constant = not has_containers and not self._by_position
+        self._required = {name for name, value in values.items() if value is REQUIRED}
+        # Overrides under these names need no check but that the required ones are among them.
+        self._plain = {each.name for each in self._parameters.named if len(each.names) == 1}
+
+    def without_overrides(self) -> Callable[[], S]:
+        """The quickest way to call it again and again."""
+        self._require_complete(self._params)
+        if not self._is_constant:
+            return lambda: self._call({**self._params})
+        return functools.partial(self._factory, **self._params) if self._params else self._factory
+
+    def build(self, overrides: Mapping[str, object]) -> S:
+        """Call it with `overrides` on top. They are passed as they are, and not copied."""
+        if self._required <= overrides.keys() <= self._plain:
+            params = {**self._params, **overrides}
+        else:
+            params = self._parameters.merge(self._params, overrides)
+            if problems := self._parameters.problems(params):
+                raise ContractError(listed(f"Cannot build {self._label}", problems))
+        for value in params.values():
+            if value is REQUIRED:
+                self._require_complete(params)
+        return self._call(params) if self._by_position else self._factory(**params)
+
+    def _call(self, params: dict[str, object]) -> S:
+        args = [params.pop(each.name, each.default) for each in self._by_position]
+        return self._factory(*args, **params)
+
+    def _require_complete(self, params: Mapping[str, object]) -> None:
+        if missing := [name for name, value in params.items() if value is REQUIRED]:
+            keywords = ", ".join(f"{name}=..." for name in missing)
+            raise ContractError(
+                f"Cannot build {self._label}: no value was given for the REQUIRED init param(s) "
+                f"{', '.join(map(repr, missing))}. Use registry.create(name, {keywords}) or "
+                f"spec.replace({keywords})."
+            )
 
 
 def require_factory(factory: object) -> None:
     if not callable(factory):
         raise ContractError(
-            f"{factory!r} is not a factory: a factory is a class or a function. "
+            f"{short_repr(factory)} is not a factory: a factory is a class or a function. "
             "If this is an instance, pass its class and the init params instead."
         )
 
 
-def _names_of(factory: Callable[..., object], *kinds: int) -> dict[str, object]:
-    """The factory's parameters of those kinds, with their defaults."""
-    signature = signature_of(factory)
-    parameters = signature.parameters.values() if signature else ()
-    return {each.name: each.default for each in parameters if each.kind in kinds}
-
-
-def _call_by_position(factory: Callable[..., S], params: Mapping[str, object]) -> S:
-    keywords = dict(params)
-    leading = _names_of(factory, Parameter.POSITIONAL_ONLY)
-    args = [keywords.pop(name, default) for name, default in leading.items()]
-    return factory(*args, **keywords)
+def _refuse_any(problems: list[str], factory: object) -> None:
+    if problems:
+        raise ContractError(listed(f"Cannot make a spec of {qualified_name(factory)}", problems))

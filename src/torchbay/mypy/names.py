@@ -2,10 +2,10 @@
 
 REGISTRY = "torchbay.core.registry.Registry"
 SPEC = "torchbay.core.spec.Spec"
-ACCELERATOR_REGISTRY = "torchbay.accelerators.spellings.Accelerators"
+ACCELERATOR_REGISTRY = "torchbay.accelerators.accelerator_registry.AcceleratorRegistry"
 REGISTRAR_CALLS = (
     "torchbay.core.registry.Registrar.__call__",
-    "torchbay.accelerators.spellings.AcceleratorRegistrar.__call__",
+    "torchbay.accelerators.accelerator_registry.AcceleratorRegistrar.__call__",
 )
 PROTOCOLS = "torchbay.protocols"
 ACCELERATOR = f"{PROTOCOLS}.Accelerator"

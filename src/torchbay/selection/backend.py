@@ -9,8 +9,9 @@ from typing import TypeVar
 import attrs
 
 from torchbay.accelerators.hooks import Hooks
-from torchbay.core.messages import describe_error
+from torchbay.core.messages import describe_error, short_repr
 from torchbay.core.registry import Registry
+from torchbay.core.spec import Spec
 from torchbay.errors import ContractError, MisconfigurationException, TorchbayError
 from torchbay.protocols import Accelerator, Devices
 
@@ -37,9 +38,17 @@ class Backend:
             raise
         except Exception as error:
             raise MisconfigurationException(
-                f"The backend {name!r} failed to build from {registry[name]._source!r}: "
-                f"{describe_error(error)}"
+                f"The backend {name!r} failed to build from "
+                f"{short_repr(registry[name].spec)}: {describe_error(error)}"
             ) from error
+
+    @classmethod
+    def of_spec(cls, spec: Spec[Accelerator]) -> Backend:
+        """Build a spec with every check that a registered one gets, under its factory's name."""
+        name = getattr(spec.factory, "__name__", type(spec.factory).__name__)
+        registry = Registry(Accelerator)
+        registry.add(name, spec)
+        return cls.build(name, registry)
 
     def __reduce__(self) -> tuple[type[Backend], tuple[str, Accelerator]]:
         return Backend, (self.name, self.accelerator)
@@ -100,6 +109,6 @@ class Backend:
 
     def _nonsense(self, call: str, answer: object, wanted: str) -> ContractError:
         return ContractError(
-            f"The backend {self.name!r} answered {call} with {answer!r}, but that must be "
-            f"{wanted}. Fix the backend; `torchbay check` helps."
+            f"The backend {self.name!r} answered {call} with {short_repr(answer)}, but that must "
+            f"be {wanted}. Fix the backend; `torchbay check` helps."
         )

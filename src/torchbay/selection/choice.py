@@ -1,10 +1,12 @@
 """Which backend a name, or ``"auto"``, stands for."""
 
-from torchbay.accelerators.spellings import Accelerators
+import pkgutil
+
+from torchbay.accelerators.accelerator_registry import AcceleratorRegistry
 from torchbay.accelerators.table import BUILT_IN
 from torchbay.core.messages import warn
 from torchbay.core.registry import Registry
-from torchbay.core.spec import Spec
+from torchbay.core.required import REQUIRED
 from torchbay.errors import MisconfigurationException, TorchbayError
 from torchbay.protocols import Accelerator
 from torchbay.selection.backend import Backend
@@ -14,10 +16,13 @@ def named_backend(name: str, registry: Registry[Accelerator]) -> Backend:
     """The backend of that name, tried exactly and then stripped and in lower case."""
     if name not in registry:
         registry = with_vendor_device(registry)
+    return Backend.build(registered_name(name, registry), registry)
+
+
+def registered_name(name: str, registry: Registry[Accelerator]) -> str:
+    """The name as it is, unless only its stripped, lower-case form is registered."""
     relaxed = name.strip().lower()
-    return Backend.build(
-        relaxed if name not in registry and relaxed in registry else name, registry
-    )
+    return relaxed if name not in registry and relaxed in registry else name
 
 
 def best_backend(registry: Registry[Accelerator]) -> Backend:
@@ -26,8 +31,10 @@ def best_backend(registry: Registry[Accelerator]) -> Backend:
     ranked: list[tuple[int, Backend]] = []
     for name in registry:
         try:
+            if _cannot_take_part(name, registry):
+                continue
             backend = Backend.build(name, registry)
-            if (priority := backend.priority()) is not None:
+            if (priority := _priority(backend, registry)) is not None:
                 ranked.append((priority, backend))
         except TorchbayError as error:
             _warn_of_skip(name, error)
@@ -45,16 +52,51 @@ def best_backend(registry: Registry[Accelerator]) -> Backend:
 
 def with_vendor_device(registry: Registry[Accelerator]) -> Registry[Accelerator]:
     """The registry, or a copy that also names the device which a vendor has added to torch."""
-    if not isinstance(registry, Accelerators):
-        return registry
-    from torchbay.accelerators.vendor import VendorDevice, vendor_kind  # Loads torch.
-
-    kind = vendor_kind()
+    kind = _torch_device_kind(registry)
     if kind is None or kind in registry or kind in BUILT_IN:
         return registry
     extended = registry.copy()
-    extended._put(kind, "A device added to torch", f"torch.{kind}", Spec.of(VendorDevice, kind))
+    extended.add_lazy(
+        kind,
+        f"{__name__}:vendor_device",
+        description="A device added to torch",
+        origin=f"torch.{kind}",
+    )
     return extended
+
+
+def vendor_device() -> Accelerator:
+    """A backend for the device that a vendor has added to torch."""
+    from torchbay.accelerators.vendor import VendorDevice, vendor_kind  # Loads torch.
+
+    return VendorDevice(str(vendor_kind()))
+
+
+def _torch_device_kind(registry: Registry[Accelerator]) -> str | None:
+    """The kind of device that torch has, unless the registry is one that the user made empty."""
+    if not isinstance(registry, AcceleratorRegistry):
+        return None
+    from torchbay.accelerators.vendor import vendor_kind  # Loads torch.
+
+    return vendor_kind()
+
+
+def _priority(backend: Backend, registry: Registry[Accelerator]) -> int | None:
+    """A backend that takes the name of torch's device keeps its priority, unless it states one."""
+    if backend.hooks.auto_priority or backend.name != _torch_device_kind(registry):
+        return backend.priority()
+    if backend.name not in BUILT_IN:
+        return Backend(backend.name, vendor_device()).priority()
+    built_in = pkgutil.resolve_name(BUILT_IN[backend.name][0])
+    return Backend(backend.name, built_in()).priority()
+
+
+def _cannot_take_part(name: str, registry: Registry[Accelerator]) -> bool:
+    """Whether it lacks init params and a priority too, so that skipping it is no news."""
+    spec = registry[name].spec
+    is_incomplete = any(value is REQUIRED for value in spec.init_params.values())
+    has_priority = hasattr(spec.factory, "auto_priority") or name == _torch_device_kind(registry)
+    return is_incomplete and isinstance(spec.factory, type) and not has_priority
 
 
 def _warn_of_skip(name: str, error: TorchbayError) -> None:

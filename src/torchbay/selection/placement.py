@@ -9,8 +9,9 @@ import attrs
 
 from torchbay import accelerators
 from torchbay.core.contract import Contract
-from torchbay.core.messages import listed
+from torchbay.core.messages import listed, short_repr
 from torchbay.core.registry import Registry
+from torchbay.core.spec import Spec
 from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.protocols import Accelerator
 from torchbay.selection.backend import Backend
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 #: What a user may pass as ``accelerator``.
-AcceleratorArgument: TypeAlias = "str | torch.device | Accelerator"
+AcceleratorArgument: TypeAlias = "str | torch.device | Spec[Accelerator] | Accelerator"
 
 
 @attrs.frozen
@@ -44,8 +45,8 @@ def resolve(
 ) -> Placement:
     """Choose a backend and its devices.
 
-    `accelerator` is ``"auto"``, a name, ``"name:index"``, a ``torch.device`` or an instance.
-    `devices` is ``"auto"``, a count, or indices in a list or a string.
+    `accelerator` is ``"auto"``, a name, ``"name:index"``, a ``torch.device``, a `Spec` or an
+    instance. `devices` is ``"auto"``, a count, or indices in a list or a string.
     """
     return place(accelerator, devices, registry)
 
@@ -59,8 +60,8 @@ def place(
         registry = accelerators.registry
     if not isinstance(registry, Registry):
         raise MisconfigurationException(
-            f"registry={registry!r}: this must be a Registry. Pass Registry(Accelerator), "
-            "a copy of torchbay.registry, or nothing."
+            f"registry={short_repr(registry)}: this must be a Registry. Pass "
+            "Registry(Accelerator), a copy of torchbay.registry, or nothing."
         )
 
     if isinstance(accelerator, str) or _is_torch_device(accelerator):
@@ -71,6 +72,8 @@ def place(
             backend = (
                 named_backend(request.kind, registry) if request.kind else best_backend(registry)
             )
+    elif isinstance(accelerator, Spec):
+        backend = Backend.of_spec(accelerator)
     else:
         backend = _given_backend(accelerator)
 
@@ -83,8 +86,9 @@ def place(
     kinds = {backend.name.lower(), *(str(device).partition(":")[0] for device in found)}
     if request.kind is not None and request.kind not in kinds:
         raise MisconfigurationException(
-            f"devices={devices!r} names {request.kind} devices, which contradicts "
-            f"accelerator={accelerator!r}. Make the two agree, or give bare indices."
+            f"devices={short_repr(devices)} names {short_repr(request.kind)} devices, which "
+            f"contradicts accelerator={short_repr(accelerator)}. Make the two agree, or give "
+            "bare indices."
         )
     return Placement(backend.name, backend.accelerator, found)
 
@@ -101,14 +105,15 @@ def _split_index(accelerator: str, request: Request, devices: object) -> tuple[s
         return name, request
     if not (index.isascii() and index.strip().isdigit()):
         raise MisconfigurationException(
-            f"accelerator={accelerator!r}: one index may follow the colon, as in '{name}:0'. "
-            "Name several with `devices`."
+            f"accelerator={short_repr(accelerator)}: one index may follow the colon, as in "
+            "'name:0'. Name several with `devices`."
         )
     indices = parse_request(f"[{index}]").devices
     if request.devices not in (None, 1, indices):
         raise MisconfigurationException(
-            f"accelerator={accelerator!r} names one device, which contradicts devices={devices!r}. "
-            f"Pass accelerator={name!r}, or leave `devices` out."
+            f"accelerator={short_repr(accelerator)} names one device, which contradicts "
+            f"devices={short_repr(devices)}. Pass accelerator={short_repr(name)}, or leave "
+            "`devices` out."
         )
     return name, Request(indices, request.kind)
 
@@ -117,10 +122,11 @@ def _given_backend(accelerator: object) -> Backend:
     has_some_method = any(hasattr(accelerator, name) for name in Accelerator.__abstractmethods__)
     if not has_some_method:
         raise MisconfigurationException(
-            f"accelerator={accelerator!r}: this must be 'auto', a name, 'name:index', a "
-            "torch.device or a backend instance. `torchbay list` shows the names."
+            f"accelerator={short_repr(accelerator)}: this must be 'auto', a name, 'name:index', a "
+            "torch.device, a Spec or a backend instance. `torchbay list` shows the names."
         )
     problems = Contract(Accelerator).problems(accelerator, is_class=False)
     if problems or not isinstance(accelerator, Accelerator):
-        raise ContractError(listed(f"accelerator={accelerator!r} is not an Accelerator", problems))
+        headline = f"accelerator={short_repr(accelerator)} is not an Accelerator"
+        raise ContractError(listed(headline, problems))
     return Backend(type(accelerator).__name__, accelerator)

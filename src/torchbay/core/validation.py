@@ -1,24 +1,21 @@
 """When each check on a registration is made, and how its findings are reported."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torchbay.core.contract import Contract
 from torchbay.core.decorator_order import SWAP_DECORATORS, awaits_its_init, was_replaced
-from torchbay.core.messages import listed, qualified_name, warn
-from torchbay.core.signatures import init_param_problems
+from torchbay.core.messages import listed, qualified_name, short_repr, warn
+from torchbay.core.parameters import Parameters, without_type_arguments
 from torchbay.core.spec import Spec, require_factory
 from torchbay.errors import ContractError
 
-T = TypeVar("T")
 
-
-def vet_spec(contract: Contract, name: str, spec: Spec[object]) -> None:
+def validate_spec(contract: Contract, name: str, spec: Spec[object]) -> None:
     """Check all that can be known without building."""
-    factory = spec.factory
-    require_factory(factory)
+    require_factory(spec.factory)
+    factory = without_type_arguments(spec.factory)
     problems = contract.problems(factory, is_class=True) if isinstance(factory, type) else []
-    problems += init_param_problems(factory, spec.init_params)
+    problems += Parameters.of(factory).problems(spec.init_params)
     if awaits_its_init(factory, spec.init_params):
         problems.append(SWAP_DECORATORS)
     _refuse_any(problems, contract, name, spec)
@@ -27,23 +24,25 @@ def vet_spec(contract: Contract, name: str, spec: Spec[object]) -> None:
 
 
 # Any: what an import yields has no static type; the check here is what vouches for it.
-def vet_import(contract: Contract, name: str, target: Any) -> Spec[Any]:
-    """Check the class, function or spec that a built-in or installed entry points at."""
+def validate_import(contract: Contract, name: str, target: Any) -> Spec[Any]:
+    """Check the class, function or spec that a lazy or installed entry points at."""
     spec = target if isinstance(target, Spec) else Spec(target)
-    vet_spec(contract, name, spec)
+    validate_spec(contract, name, spec)
     return spec
 
 
-def vet_first_build(contract: Contract, name: str, spec: Spec[T], build: Callable[[], T]) -> T:
-    """Build, and check what only an instance shows: a function's product, and attributes."""
+def validate_before_build(contract: Contract, name: str, spec: Spec[object]) -> None:
+    """Check what can have changed since the registration."""
     if was_replaced(spec.factory):
         _refuse_any([f"a newer class has replaced it; {SWAP_DECORATORS}"], contract, name, spec)
-    product = build()
+
+
+def validate_product(contract: Contract, name: str, spec: Spec[object], product: object) -> None:
+    """Check what only an instance shows: a function's product, and attributes."""
     if problems := contract.problems(product, is_class=False):
-        _refuse_any([f"it built {product!r}", *problems], contract, name, spec)
-    if not isinstance(spec.factory, type):
+        _refuse_any([f"it built {short_repr(product)}", *problems], contract, name, spec)
+    if not isinstance(without_type_arguments(spec.factory), type):
         _warn_of_misspelt_hooks(contract, type(product))
-    return product
 
 
 def _refuse_any(problems: list[str], contract: Contract, name: str, spec: Spec[object]) -> None:

@@ -1,4 +1,4 @@
-"""The accelerator registry's own type: narrower for type checkers, with Lightning's spellings."""
+"""The accelerator registry's class: narrower for type checkers, and with Lightning's names."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Callable[..., Accelerator])
 
 
 class AcceleratorRegistrar(Protocol):
-    """The decorator that `Accelerators.register` returns."""
+    """The decorator that `AcceleratorRegistry.register` returns."""
 
     def __call__(self, factory: F, /) -> F: ...
 
@@ -49,7 +49,7 @@ class AcceleratorEntry(Entry[Accelerator]):
         return readers[key]()
 
 
-class Accelerators(Registry[Accelerator]):
+class AcceleratorRegistry(Registry[Accelerator]):
     """A ``Registry[Accelerator]`` that reserves the name ``auto``."""
 
     _entry_class = AcceleratorEntry
@@ -96,14 +96,14 @@ class Accelerators(Registry[Accelerator]):
         **init_params: object,
     ) -> object:
         """As `Registry.register`. ``accelerator=`` is Lightning's name for the factory."""
-        spelt = init_params.pop("accelerator", None)
-        if spelt is not None and factory is not OMITTED:
+        alias = init_params.pop("accelerator", None)
+        if alias is not None and factory is not OMITTED:
             raise MisconfigurationException(
                 f"register({name!r}) got two factories, {qualified_name(factory)} and "
-                f"accelerator={spelt!r}. Pass one; give an init param called 'accelerator' "
-                "through add and Spec.of."
+                f"accelerator={qualified_name(alias)}. Pass one; give an init param called "
+                "'accelerator' through add and Spec.of."
             )
-        given = factory if spelt is None else spelt
+        given = factory if alias is None else alias
         return self._register(name, given, description, override, init_params)
 
     def available_accelerators(self) -> list[str]:
