@@ -8,11 +8,22 @@ import sys
 
 import attrs
 
-from torchbay.cli.tables import print_table
-from torchbay.testing import check_accelerator
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="the backend")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=1e-4,
+        help="how far float32 results may be from the CPU's (default: %(default)s)",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
+    # Imported here, because --help loads this module and must stay quick.
+    from torchbay.cli.tables import print_table
+    from torchbay.testing import check_accelerator
+
     with contextlib.redirect_stdout(sys.stderr):  # A chatty SDK must not spoil the JSON.
         report = check_accelerator(options.name, tolerance=options.tolerance)
     if options.json:
