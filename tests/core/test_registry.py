@@ -1,7 +1,7 @@
 import abc
 import pickle
 import threading
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 import attrs
 import pytest
@@ -220,3 +220,36 @@ def test_one_thread_wins_each_name(codecs):
         thread.join()
     assert sorted(wins) == sorted((name, codecs.get(name).level) for name in codecs)
     assert len(wins) == 100
+
+
+def test_type_arguments_are_allowed_on_the_interface_and_on_a_factory():
+    item = TypeVar("item")
+
+    class Reader(Protocol[item]):
+        def read(self, default: item, /) -> item: ...
+
+    class Echo(Generic[item]):
+        def __init__(self, level=0): ...
+        def read(self, default): ...
+
+    readers = Registry(Reader[str])
+    readers.register("echo", Echo[str], level=1)
+    assert isinstance(readers.get("echo"), Echo)
+    with pytest.raises(ContractError, match=r"read.* is missing"):
+        readers.register("plain", Plain)
+    with pytest.raises(ContractError, match="no init param 'levle'"):
+        readers.register("typo", Echo[str], levle=1)
+    with pytest.raises(ContractError, match="must be a Protocol or a base class"):
+        Registry(Plain | Other)
+
+
+def test_a_cell_that_runs_twice_is_told_so(codecs):
+    def cell():
+        @codecs.register("a")
+        class Again(Plain): ...
+
+    cell()
+    with pytest.raises(MisconfigurationException, match=r"class was defined again.*override=True"):
+        cell()
+    with pytest.raises(MisconfigurationException, match="belongs to it already"):
+        codecs.register("a", codecs["a"].spec.factory)

@@ -9,9 +9,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from tests.core.test_registry import Codec, Other, Plain
 from torchbay import ContractError, MisconfigurationException, Registry, Spec, UnknownNameError
+from torchbay.core.required import REQUIRED
 
 names = st.sampled_from(["a", "b", "A", "c"])
 forms = st.sampled_from(["decorator", "direct", "add"])
+levels = st.integers(0, 3)
 
 
 def put(registry, form, name, factory, options, params):
@@ -19,6 +21,8 @@ def put(registry, form, name, factory, options, params):
         registry.register(name, **options, **params)(factory)
     elif form == "direct":
         registry.register(name, factory, **options, **params)
+    elif form == "lazy":
+        registry.add_lazy(name, f"{factory.__module__}:{factory.__name__}", **options)
     else:
         registry.add(name, Spec.of(factory, **params), **options)
 
@@ -26,12 +30,18 @@ def put(registry, form, name, factory, options, params):
 def assert_matches(registry, model):
     assert list(registry) == list(registry.keys()) == list(model)
     assert len(registry) == len(model)
+    assert list(registry.values()) == [registry[name] for name in model]
+    assert list(registry.items()) == [(name, registry[name]) for name in model]
     for name, (factory, level, description) in model.items():
-        built = registry.get(name)
-        assert (type(built), built.level) == (factory, level)
+        if level is REQUIRED:
+            with pytest.raises(ContractError, match="REQUIRED"):
+                registry.get(name)
+        else:
+            built = registry.get(name)
+            assert (type(built), built.level, built.seen) == (factory, level, ())
         assert name in registry
         assert registry[name].description == description
-        assert registry[name].spec.init_params == {"level": level}
+        assert registry[name].spec.init_params.get("level", 0) == level
 
 
 class Machine(RuleBasedStateMachine):
@@ -41,10 +51,10 @@ class Machine(RuleBasedStateMachine):
         self.isolations, self.left_behind = [], []
 
     @rule(
-        form=forms,
+        form=forms | st.just("lazy"),
         name=names,
         factory=st.sampled_from([Plain, Other]),
-        level=st.integers(0, 3),
+        level=levels | st.just(REQUIRED),
         description=st.sampled_from(["", "text"]),
         override=st.booleans(),
     )
@@ -55,7 +65,34 @@ class Machine(RuleBasedStateMachine):
                 put(self.registry, form, name, factory, options, {"level": level})
         else:
             put(self.registry, form, name, factory, options, {"level": level})
-            self.model[name] = factory, level, description
+            self.model[name] = factory, 0 if form == "lazy" else level, description
+
+    @rule(
+        door=st.sampled_from(["create", "replace", "from_config"]),
+        name=names,
+        overrides=st.dictionaries(st.sampled_from(["level", "nope"]), levels),
+    )
+    def build_with_overrides(self, door, name, overrides):
+        registry, config = self.registry, {"name": name, "init_params": overrides}
+        build = {
+            "create": lambda: registry.create(name, **overrides),
+            "replace": lambda: registry[name].spec.replace(**overrides).build(),
+            "from_config": lambda: registry.from_config(config).build(),
+        }[door]
+        factory, level, _ = self.model.get(name, (None, None, None))
+        level = overrides.get("level", level)
+        if factory is None:
+            error = UnknownNameError
+        elif "nope" in overrides:
+            error = MisconfigurationException if door == "from_config" else ContractError
+        elif level is REQUIRED:
+            error = ContractError
+        else:
+            built = build()
+            assert (type(built), built.level) == (factory, level)
+            return
+        with pytest.raises(error):
+            build()
 
     @rule(form=forms, name=names, bad=st.sampled_from([(dict, {}), (Plain, {"nope": 1}), (4, {})]))
     def register_badly(self, form, name, bad):

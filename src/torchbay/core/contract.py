@@ -60,9 +60,13 @@ class Contract:
             *(f"{name} is abstract: implement it" for name in sorted(abstract)),
         ]
 
+    def hooks(self) -> list[str]:
+        """The names of the optional members."""
+        return [name for capability in self._capabilities() for name in _members(capability)]
+
     def misspelt_hooks(self, cls: type) -> Iterator[str]:
         """A sentence for each method whose name nearly matches a hook that the class lacks."""
-        hooks = [name for capability in self._capabilities() for name in _members(capability)]
+        hooks = self.hooks()
         absent = [name for name in hooks if not hasattr(cls, name)]
         for name in dir(cls):
             if name.startswith("_") or name in hooks or not callable(getattr(cls, name, None)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from importlib.metadata import EntryPoint, distributions
 
 import attrs
@@ -17,6 +18,8 @@ class Declaration:
     entry_point: EntryPoint
     origin: str
     summary: str
+    #: Whether its package also asks torch to import one of its modules at start-up.
+    extends_torch: bool
 
 
 @attrs.frozen
@@ -43,6 +46,9 @@ class Plugin:
             )
         entry_point = self.declarations[0].entry_point
         try:
+            if self.declarations[0].extends_torch:
+                # If the module imported torch, torch would load it again, half imported.
+                importlib.import_module("torch")
             return entry_point.load()
         except (Exception, SystemExit) as error:
             raise MisconfigurationException(
@@ -87,7 +93,8 @@ def discover(group: str) -> Discovery:
         if name not in seen:
             seen.add(name)
             for each in entry_points:
-                claims.setdefault(each.name, []).append(Declaration(each, origin, summary))
+                declaration = Declaration(each, origin, summary, "[torch.backends]" in declared)
+                claims.setdefault(each.name, []).append(declaration)
     plugins = [
         Plugin(name, tuple(sorted(claims[name], key=lambda each: each.origin)))
         for name in sorted(claims)

@@ -8,7 +8,7 @@ import enum
 import functools
 import threading
 import types
-from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Annotated, Any, Generic, Protocol, TypeVar, overload
 
 from typing_extensions import Self
@@ -173,6 +173,16 @@ class Registry(Generic[T]):
         They are checked against the factory, and must give each init param that is `REQUIRED`.
         """
         return self._find(name).create(overrides)
+
+    def from_config(self, config: Mapping[str, object], /) -> Spec[T]:
+        """The spec for ``{"name": ..., "init_params": {...}}``, as read from a file or a command.
+
+        Each value becomes the type that the factory's annotation names, and every wrong one is
+        reported in one `MisconfigurationException`. Nothing that the config names is imported.
+        """
+        from torchbay.core.config import spec_from_config  # cattrs is slow to import.
+
+        return spec_from_config(config, lambda name: self[name].spec)
 
     def remove(self, name: str) -> None:
         """Forget a name."""

@@ -1,0 +1,267 @@
+"""Converting a config's values to the types that annotations name.
+
+cattrs finds the hook for each type and walks the collections. Its own hooks would take ``"False"``
+for true, 2.5 for 2 and ``"abc"`` for three items, so stricter ones stand in front of them.
+"""
+
+import collections
+import dataclasses
+import enum
+import functools
+import inspect
+import os
+import types
+import typing
+from collections import abc
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from inspect import Parameter
+from pathlib import Path
+from typing import Any, TypeAlias, get_args, get_origin
+
+import attrs
+import cattrs
+import typing_extensions
+from cattrs.cols import is_namedtuple, list_structure_factory, mapping_structure_factory
+from cattrs.gen.typeddicts import make_dict_structure_fn
+
+from torchbay.core.config.annotations import type_like, type_of
+from torchbay.core.config.data import as_dict, as_list
+from torchbay.core.config.problems import InvalidValueError, Problem, invalid, missing, problems_in
+from torchbay.core.config.scalars import to_choice, to_class
+from torchbay.core.messages import short_repr
+from torchbay.core.parameters import Parameters
+from torchbay.core.required import REQUIRED
+
+# Any: an annotation is whatever the typing module makes of it.
+Hint: TypeAlias = Any
+
+#: The class to make for each collection of like items.
+_COLLECTIONS: dict[object, Callable[[list[object]], object]] = {
+    **dict.fromkeys((list, abc.MutableSequence, abc.Sequence, abc.Collection, abc.Iterable), list),
+    **dict.fromkeys((set, abc.MutableSet), set),
+    **dict.fromkeys((frozenset, abc.Set), frozenset),
+    collections.deque: collections.deque,
+    tuple: tuple,
+}
+_MAPPINGS = (dict, abc.Mapping, abc.MutableMapping, collections.OrderedDict)
+_CONFIG_VALUES = (str, list, tuple, set, frozenset, dict)
+
+
+def convert_init_params(
+    factory: Callable[..., object], given: object, registered: Mapping[str, object]
+) -> dict[str, object]:
+    """The given values, converted. With those that are registered they must be complete."""
+    parameters, values = Parameters.of(factory), as_dict(given)
+    converted: dict[str, object] = {}
+    problems: list[Problem] = []
+    for name, value in values.items():
+        if not isinstance(name, str):
+            problems += invalid(name, "must be the name of an init param, as text").problems
+        elif unknown := parameters.unknown(name):
+            problems.append(Problem(unknown))
+        else:
+            try:
+                converted[name] = _convert_param(factory, parameters, name, value, registered)
+            except Exception as error:  # noqa: BLE001 - a nested class's own check may raise any
+                problems += problems_in(error, f".{name[:80]}")
+    for each in parameters.named:
+        used = [name for name in each.names if name in values]
+        if len(used) > 1:
+            problems.append(Problem(f"it is given again as {used[1]!r}.", f".{used[0]}"))
+        elif not used and each.default is REQUIRED and not registered.keys() & each.names:
+            problems += problems_in(missing(), f".{each.name}")
+    if problems:
+        raise InvalidValueError(*problems)
+    return converted
+
+
+def _convert_param(
+    factory: Callable[..., object],
+    parameters: Parameters,
+    name: str,
+    value: object,
+    registered: Mapping[str, object],
+) -> object:
+    param = parameters.by_name.get(name, parameters.others)
+    if value is REQUIRED or param is None or (value is None and param.default is None):
+        return value
+    hint = type_of(factory, param)
+    if getattr(get_origin(hint), "__name__", None) == "Unpack":  # typing's, or its backport.
+        hint = typing_extensions.get_type_hints(get_args(hint)[0]).get(name, Any)
+    if hint is Parameter.empty:
+        examples = (each for each in (registered.get(name), param.default) if each is not REQUIRED)
+        example = next((each for each in examples if each is not None), None)
+        hint = type_like(example) if isinstance(value, str) else Any
+    return _converter().structure(value, hint)
+
+
+@functools.cache
+def _converter() -> cattrs.Converter:
+    converter = cattrs.Converter(forbid_extra_keys=True)
+    for cls in (str, bytes, int, float, Decimal, Path):  # cattrs looks these up before any test.
+        converter.register_structure_hook(cls, to_class)
+    hooks: dict[Callable[[Hint], bool], Callable[[Any, Hint], object]] = {
+        # A later test goes before an earlier one.
+        _is_class: lambda value, hint: to_class(value, _class_of(hint)),
+        _is_unchecked: lambda value, hint: value,
+        _is_literal: lambda value, hint: to_choice(value, get_args(hint)),
+        _is_union: _to_union,
+        lambda hint: _class_of(hint) in _COLLECTIONS: _to_collection,
+        lambda hint: _class_of(hint) in _MAPPINGS: _to_mapping,
+        _is_typed_dict: lambda value, hint: _typed_dict_hook(hint)(as_dict(value), hint),
+        _is_record: _to_record,
+        _is_alias: lambda value, hint: converter.structure(value, _aliased(hint)),
+    }
+    for test, hook in hooks.items():
+        converter.register_structure_hook_func(test, hook)
+    return converter
+
+
+def _class_of(hint: Hint) -> Hint:
+    origin: object = get_origin(hint)
+    return hint if origin is None else origin
+
+
+def _is_class(hint: Hint) -> bool:
+    return inspect.isclass(_class_of(hint)) and _class_of(hint) is not typing.Annotated
+
+
+def _is_unchecked(hint: Hint) -> bool:
+    # A forward reference that is left is the inside of a recursive alias.
+    return hint is Any or isinstance(hint, typing.TypeVar | typing.ForwardRef | str)
+
+
+def _is_literal(hint: Hint) -> bool:
+    return _class_of(hint) in (typing.Literal, typing_extensions.Literal)
+
+
+def _is_union(hint: Hint) -> bool:
+    return _class_of(hint) in (typing.Union, types.UnionType)
+
+
+def _is_alias(hint: Hint) -> bool:
+    return type(_class_of(hint)).__name__ == "TypeAliasType"  # typing's, or its backport.
+
+
+def _aliased(hint: Hint) -> Hint:
+    meant = _class_of(hint).__value__
+    return meant[get_args(hint)] if get_args(hint) else meant
+
+
+def _is_typed_dict(hint: Hint) -> bool:
+    return typing_extensions.is_typeddict(_class_of(hint))
+
+
+def _is_record(hint: Hint) -> bool:
+    cls = _class_of(hint)
+    return inspect.isclass(cls) and (
+        attrs.has(cls)
+        or dataclasses.is_dataclass(cls)
+        or is_namedtuple(cls)
+        or hasattr(cls, "__pydantic_fields__")
+    )
+
+
+@functools.cache
+def _typed_dict_hook(hint: Hint) -> Callable[[Any, Hint], object]:
+    return make_dict_structure_fn(hint, _converter())
+
+
+@functools.cache
+def _dict_hook(key: Hint, item: Hint) -> Callable[[Any, Hint], dict[object, object]]:
+    hint: Hint = types.GenericAlias(dict, (key, item))
+    return mapping_structure_factory(hint, _converter())
+
+
+def _to_mapping(value: object, hint: Hint) -> object:
+    given = as_dict(value)
+    converted = _dict_hook(*(get_args(hint) or (Any, Any)))(given, hint)
+    if len(converted) < len(given):
+        raise invalid(value, "has two keys that mean the same")
+    cls = _class_of(hint)
+    return converted if inspect.isabstract(cls) else cls(converted)
+
+
+def _to_collection(value: object, hint: Hint) -> object:
+    cls, arguments = _class_of(hint), get_args(hint)
+    if isinstance(value, cls) and not isinstance(value, _CONFIG_VALUES):
+        return value  # An object from the program, such as a model's parameters.
+    items = as_list(value)
+    if cls is tuple and arguments and arguments[-1] is not ...:
+        return _to_fixed_tuple(items, arguments)
+    as_a_list: Hint = types.GenericAlias(list, arguments[0] if arguments else Any)
+    return _COLLECTIONS[cls](list_structure_factory(as_a_list, _converter())(items, as_a_list))
+
+
+def _to_fixed_tuple(items: list[object], hints: tuple[Hint, ...]) -> object:
+    if len(items) != len(hints):
+        raise invalid(items, f"must have {len(hints)} item(s)")
+    converted = []
+    problems: list[Problem] = []
+    for index, (item, hint) in enumerate(zip(items, hints, strict=True)):
+        try:
+            converted.append(_converter().structure(item, hint))
+        except Exception as error:  # noqa: BLE001 - reported with the others
+            problems += problems_in(error, f"[{index}]")
+    if problems:
+        raise InvalidValueError(*problems)
+    return tuple(converted)
+
+
+def _to_record(value: object, hint: Hint) -> object:
+    cls = _class_of(hint)
+    if isinstance(value, cls):
+        return value
+    if is_namedtuple(cls) and not isinstance(value, dict) and str(value).lstrip()[:1] != "{":
+        items = as_list(value)
+        if len(items) > len(cls._fields):
+            raise invalid(items, f"must have at most {len(cls._fields)} item(s)")
+        value = dict(zip(cls._fields, items, strict=False))
+    return cls(**convert_init_params(hint, value, {}))
+
+
+def _to_union(value: object, hint: Hint) -> object:
+    members = sorted(get_args(hint), key=_precedence)
+    if type(value) in members or Any in members:
+        return value
+    fits: dict[Hint, object] = {}
+    failures: list[list[Problem]] = []
+    for member in members:
+        if fits and not _is_record(member):
+            continue
+        try:
+            converted = _converter().structure(value, member)
+        except Exception as error:  # noqa: BLE001 - the next member may fit
+            failures += [] if member is type(None) else [list(problems_in(error))]
+            continue
+        if not _is_record(member) or converted is value:
+            return converted
+        fits[member] = converted
+    if len(fits) > 1:
+        raise invalid(value, f"fits each of {_shown(fits)}. Add a field that only one of them has")
+    if fits:
+        return fits.popitem()[1]
+    # A member that failed only further in is the one that was meant.
+    meant = [each for each in failures if any(problem.path for problem in each)] or failures
+    if len(meant) == 1:
+        raise InvalidValueError(*meant[0])
+    reasons = dict.fromkeys(f"{each[0].path} {each[0].message}".strip() for each in meant)
+    message = f"{short_repr(value)} fits none of {_shown(get_args(hint))}: {' '.join(reasons)}"
+    raise InvalidValueError(Problem(message[:1000]))
+
+
+def _precedence(hint: Hint) -> tuple[int, str]:
+    """Narrow types go first, since any text is a path. Python treats a union's order as moot."""
+    cls = _class_of(hint)
+    if _is_literal(hint) or (inspect.isclass(cls) and issubclass(cls, enum.Enum)):
+        return 0, str(hint)
+    narrow = [type(None), int, float, bool]
+    if cls in narrow:
+        return 1 + narrow.index(cls), ""
+    takes_any_text = cls in _COLLECTIONS or (inspect.isclass(cls) and issubclass(cls, os.PathLike))
+    return 5 + takes_any_text + (cls in _COLLECTIONS), str(hint)
+
+
+def _shown(hints: abc.Iterable[Hint]) -> str:
+    return ", ".join(map(inspect.formatannotation, hints)).replace("NoneType", "None")
