@@ -74,3 +74,24 @@ def test_call_register_accelerators_is_all_or_nothing(registry, monkeypatch):
     with pytest.raises(MisconfigurationException, match="belongs to"):
         call_register_accelerators(module_of(monkeypatch, "one", "cpu"))
     assert list(registry) == BUILT_IN
+
+
+def test_another_packages_class_runs_only_if_it_is_exported(registry, monkeypatch):
+    facade = types.ModuleType("facade")
+    facade.Chip0 = module_of(monkeypatch, "one").Chip0
+    with pytest.warns(UserWarning, match="only imports Chip0.*__all__"):
+        call_register_accelerators(facade)
+    assert "one" not in registry
+    facade.__all__ = ["Chip0"]
+    call_register_accelerators(facade)
+    assert "one" in registry
+
+
+def test_registering_nothing_is_warned_of(registry, monkeypatch):
+    module = module_of(monkeypatch)
+    with pytest.warns(UserWarning, match="'chips': none of its classes"):
+        call_register_accelerators(module)
+    module = module_of(monkeypatch, "one")
+    module.Chip0.register_accelerators = classmethod(lambda cls, registry: None)
+    with pytest.warns(UserWarning, match="Chip0 added no name"):
+        call_register_accelerators(module)

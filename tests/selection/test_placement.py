@@ -6,10 +6,12 @@ from torchbay import (
     ContractError,
     Engine,
     MisconfigurationException,
+    Spec,
     Trainer,
     UnknownNameError,
     resolve,
 )
+from torchbay.core.required import REQUIRED
 
 CPU = torch.device("cpu")
 
@@ -110,3 +112,50 @@ def test_auto_takes_the_highest_available_and_then_the_first():
     )
     with pytest.warns(UserWarning, match="skips 'raising'.*no driver"):
         assert resolve(registry=names).name == "first"
+
+
+class Sized(Host):
+    def __init__(self, cards):
+        self.cards = cards
+
+    def auto_device_count(self):
+        return self.cards
+
+
+@pytest.mark.parametrize("door", [resolve, Engine, Trainer])
+def test_a_spec_stands_for_a_name(door):
+    chosen = door(accelerator=Spec.of(Sized, 3))
+    assert (chosen.accelerator.cards, chosen.parallel_devices) == (3, [CPU] * 3)
+
+
+@pytest.mark.parametrize(
+    ("spec", "said"),
+    [
+        (Spec.of(Sized, REQUIRED), "'cards'"),
+        (Spec.of(dict), "is_available"),
+        (Spec.of(id, 1), "built"),
+    ],
+)
+def test_a_spec_gets_the_checks_of_a_registration(spec, said):
+    with pytest.raises(ContractError, match=said):
+        resolve(spec)
+
+
+def test_auto_warns_of_an_incomplete_backend_only_if_it_has_a_priority():
+    names = registry_with(first=host(auto_priority=lambda self: 700))
+    names.register("late", Sized, cards=REQUIRED)
+    assert resolve(registry=names).name == "first"
+    eager = type("Eager", (Sized,), {"auto_priority": lambda self: 900})
+    names.register("eager", eager, cards=REQUIRED)
+    with pytest.warns(UserWarning, match="skips 'eager'.*'cards'"):
+        assert resolve(registry=names).name == "first"
+
+
+@pytest.mark.parametrize("kind", ["npu", "cuda"])
+def test_a_plugin_for_torchs_own_device_keeps_its_priority(monkeypatch, kind):
+    monkeypatch.setattr("torchbay.accelerators.vendor.vendor_kind", lambda: kind)
+    names = registry_with()
+    names.register(kind, Host, override=True)
+    assert type(resolve(registry=names).accelerator) is Host
+    names.register(kind, host(auto_priority=lambda self: None), override=True)
+    assert resolve(registry=names).name != kind
