@@ -1,4 +1,4 @@
-"""The command line: ``torchbay list``, ``check`` and ``demo``."""
+"""The command line: ``torchbay list``, ``show``, ``check`` and ``demo``."""
 
 import argparse
 import importlib
@@ -8,6 +8,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from torchbay.accelerators import registry
+from torchbay.cli import check
+from torchbay.cli.params import with_params
 from torchbay.core.messages import describe_error
 from torchbay.errors import MisconfigurationException, TorchbayError
 
@@ -19,6 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             for module in options.modules:
                 _import(module)
+            if options.command == "check":
+                options.backend = with_params(options.name, options.params, registry)
             # Each command loads only what it needs, so that --help is quick.
             status: int = importlib.import_module(f"torchbay.cli.{options.command}").run(options)
         sys.stdout.flush()
@@ -44,23 +49,32 @@ def _parser() -> argparse.ArgumentParser:
         metavar="MODULE",
         help="first import a module that registers backends; may be repeated",
     )
+    params = argparse.ArgumentParser(add_help=False)
+    params.add_argument(
+        "--param",
+        dest="params",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="set one of the backend's init params; may be repeated",
+    )
     parser = argparse.ArgumentParser(prog="torchbay", description="Backends for PyTorch hardware.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     listing = commands.add_parser("list", parents=[shared], help="show every backend")
     listing.set_defaults(command="listing")
 
-    check = commands.add_parser("check", parents=[shared], help="run the conformance kit")
-    check.add_argument("name", metavar="NAME", help="the backend")
-    check.add_argument(
-        "--tolerance",
-        type=float,
-        default=1e-4,
-        help="how far float32 results may be from the CPU's (default: %(default)s)",
-    )
-    check.set_defaults(command="check")
+    show = commands.add_parser("show", parents=[shared, params], help="describe one backend")
+    show.add_argument("name", metavar="NAME", help="the backend")
+    show.set_defaults(command="show")
 
-    demo = commands.add_parser("demo", parents=[shared], help="train a digit classifier")
+    checking = commands.add_parser(
+        "check", parents=[shared, params], help="run the conformance kit"
+    )
+    check.add_arguments(checking)
+    checking.set_defaults(command="check")
+
+    demo = commands.add_parser("demo", parents=[shared, params], help="train a digit classifier")
     demo.add_argument(
         "--accelerator",
         default="sota",

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from torchbay.accelerators import registry as default_registry
+from torchbay.cli.params import with_params
 from torchbay.errors import MisconfigurationException
 from torchbay.protocols import Devices
 from torchbay.trainer.trainer import Trainer
@@ -65,13 +66,14 @@ def digits() -> tuple[TensorDataset, TensorDataset]:
 
 
 def run(options: argparse.Namespace) -> int:
+    # A "sota" of the user's own goes before the example.
+    names = default_registry if options.accelerator in default_registry else registry
     trainer = Trainer(
-        accelerator=options.accelerator,
+        accelerator=with_params(options.accelerator, options.params, names),
         devices=options.devices,
         max_epochs=20,
         progress=not options.json,
-        # A "sota" of the user's own goes before the example.
-        registry=default_registry if options.accelerator in default_registry else registry,
+        registry=names,
     )
     train, held_out = digits()
     torch.manual_seed(0)

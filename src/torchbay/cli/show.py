@@ -1,0 +1,132 @@
+"""``torchbay show``. It imports the backend but does not build it, so it needs no hardware."""
+
+import argparse
+import contextlib
+import functools
+import inspect
+import json
+import sys
+from collections.abc import Callable
+from inspect import Parameter
+
+import attrs
+
+from torchbay.accelerators import registry as default_registry
+from torchbay.cli.params import with_params
+from torchbay.cli.tables import print_table
+from torchbay.core.contract import Contract
+from torchbay.core.messages import qualified_name, short_repr
+from torchbay.core.parameters import InitParam, Parameters, without_type_arguments
+from torchbay.core.required import REQUIRED
+from torchbay.core.spec import Spec
+from torchbay.protocols import Accelerator
+from torchbay.selection.choice import registered_name, with_vendor_device
+
+
+@attrs.frozen
+class ParamRow:
+    """An init param. Its type and values are Python source, or ``None`` where there is none."""
+
+    name: str
+    type: str | None
+    default: str | None
+    #: What the registration or ``--param`` gives.
+    value: str | None
+    #: Whether a value has still to be given.
+    required: bool
+
+
+@attrs.frozen
+class Details:
+    name: str
+    description: str
+    origin: str
+    factory: str
+    init_params: list[ParamRow]
+    #: ``None`` for a function, whose hooks only its product would show.
+    hooks: list[str] | None
+
+
+def run(options: argparse.Namespace) -> int:
+    with contextlib.redirect_stdout(sys.stderr):  # A chatty SDK must not spoil the JSON.
+        details = _details(options.name, options.params)
+    if options.json:
+        print(json.dumps(attrs.asdict(details), indent=2))
+        return 0
+    hooks = "known once it is built" if details.hooks is None else ", ".join(details.hooks)
+    print(f"name:        {details.name}")
+    print(f"description: {details.description or 'none'}")
+    print(f"origin:      {details.origin}")
+    print(f"factory:     {details.factory}")
+    print(f"hooks:       {hooks or 'none'}")
+    if not details.init_params:
+        print("init params: none")
+        return 0
+    print()
+    print_table(
+        ["init param", "type", "default", "value"],
+        [
+            [each.name, each.type or "", each.default or "", each.value or ""]
+            for each in details.init_params
+        ],
+    )
+    return 0
+
+
+def _details(name: str, params: list[str]) -> Details:
+    registry = (
+        default_registry if name in default_registry else with_vendor_device(default_registry)
+    )
+    entry = registry[registered_name(name, registry)]
+    chosen = with_params(entry.name, params, registry)
+    spec = chosen if isinstance(chosen, Spec) else entry.spec
+    factory = _unwrapped(spec.factory)
+    hooks = [hook for hook in Contract(Accelerator).hooks() if getattr(factory, hook, None)]
+    return Details(
+        name=entry.name,
+        description=entry.description or _summary(factory),
+        origin=entry.origin,
+        factory=qualified_name(factory),
+        init_params=_rows(spec),
+        hooks=hooks if isinstance(factory, type) else None,
+    )
+
+
+def _unwrapped(factory: Callable[..., object]) -> Callable[..., object]:
+    return without_type_arguments(
+        factory.func if isinstance(factory, functools.partial) else factory
+    )
+
+
+def _summary(factory: Callable[..., object]) -> str:
+    """The first line of its own docstring. That of a base class would describe something else."""
+    text = inspect.cleandoc(factory.__doc__ or "")
+    is_generated = text.startswith(f"{getattr(factory, '__name__', '')}(")  # As by dataclasses.
+    return "" if is_generated else text.partition("\n")[0].strip()
+
+
+def _rows(spec: Spec[object]) -> list[ParamRow]:
+    parameters, given = Parameters.of(spec.factory), spec.init_params
+    annotation = parameters.others.annotation if parameters.others else Parameter.empty
+    extras = [
+        InitParam((name,), REQUIRED, annotation) for name in given if name not in parameters.by_name
+    ]
+    rows = []
+    for each in (*parameters.named, *extras):
+        values = [given[name] for name in each.names if name in given]
+        rows.append(
+            ParamRow(
+                name=each.name,
+                type=_type_text(each.annotation),
+                default=None if each.default is REQUIRED else short_repr(each.default),
+                value=short_repr(values[0]) if values else None,
+                required=any(value is REQUIRED for value in values),
+            )
+        )
+    return rows
+
+
+def _type_text(annotation: object) -> str | None:
+    if annotation is Parameter.empty:
+        return None
+    return annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
