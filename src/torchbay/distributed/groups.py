@@ -1,5 +1,7 @@
 """The workers of one run, and how they talk."""
 
+from __future__ import annotations
+
 import contextlib
 import datetime
 import os
@@ -13,6 +15,8 @@ import torch
 import torch.distributed as dist
 
 from torchbay.distributed.broadcast import broadcast_from_main
+from torchbay.distributed.routes import INTERFACE
+from torchbay.errors import MisconfigurationException
 from torchbay.selection.backend import Backend
 
 Reduction: TypeAlias = Literal["sum", "min", "max"]
@@ -20,32 +24,46 @@ Reduction: TypeAlias = Literal["sum", "min", "max"]
 _HOST_BACKEND = "gloo"
 _PARTING_SECONDS = 2.0
 
+#: What `new_group` has made. Like torch's default group, they belong to the process.
+_further_groups: list[dist.ProcessGroup] = []
+
 
 class Group(Protocol):
     """How the processes of a run reach each other."""
 
     @property
-    def rank(self) -> int: ...
-    @property
-    def local_rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    @property
-    def backend(self) -> str | None: ...
+    def rank(self) -> int:
+        """This process's place among all, from 0."""
 
-    def barrier(self) -> None: ...
+    @property
+    def local_rank(self) -> int:
+        """This process's place on its machine."""
+
+    @property
+    def size(self) -> int:
+        """The number of processes on all machines."""
+
+    @property
+    def backend(self) -> str | None:
+        """The name of what carries device tensors, or ``None`` for a lone process."""
+
+    def barrier(self) -> None:
+        """Wait until every rank is here."""
 
     def reduce(self, tensor: torch.Tensor, op: Reduction) -> torch.Tensor:
         """Combine the ranks' tensors. This may overwrite `tensor`."""
 
-    def gather(self, packed: bytes) -> list[bytes]: ...
+    def gather(self, packed: bytes) -> list[bytes]:
+        """Every rank's bytes, by rank."""
 
-    def broadcast(self, packed: bytes, source: int) -> bytes: ...
+    def broadcast(self, packed: bytes, source: int) -> bytes:
+        """The bytes that rank `source` gave."""
 
     def broadcast_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
         """Overwrite each device tensor with rank 0's."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Leave the group. This also runs after a failure, so it makes no collective call."""
 
 
 class SingleProcessGroup:
@@ -81,8 +99,11 @@ class TorchGroup:
     size: int
     backend: str
     _host: dist.ProcessGroup | None
-    #: ``None`` if the default group is the user's own.
-    _store: dist.Store | None
+    _store: dist.Store
+    #: False if the default group is the user's own, and outlives the run.
+    _owns_default: bool
+    #: How many of the further groups are older than this run.
+    _older_groups: int
 
     def barrier(self) -> None:
         dist.barrier(self._host)
@@ -106,11 +127,14 @@ class TorchGroup:
         broadcast_from_main(tensors)
 
     def close(self) -> None:
-        if self._store is not None:
-            self._wait_briefly(self._store)
+        own = _further_groups[self._older_groups :]
+        del _further_groups[self._older_groups :]
+        self._wait_briefly(self._store)
+        if self._owns_default:
             dist.destroy_process_group()
-        elif self._host is not None:
-            dist.destroy_process_group(self._host)
+        elif dist.is_initialized():
+            for group in reversed(own):
+                dist.destroy_process_group(group)
 
     def _wait_briefly(self, store: dist.Store) -> None:
         """Closing can cut off data still on its way to a peer.
@@ -139,12 +163,46 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(original)
 
 
+@contextlib.contextmanager
+def _naming_the_interface() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise MisconfigurationException(
+            f"gloo cannot connect the ranks ({error}). If no rank has failed, set {INTERFACE} on "
+            f"each machine to the interface that reaches the others. It is now "
+            f"{os.environ.get(INTERFACE) or 'unset'}."
+        ) from error
+
+
+def require_backend(backend: Backend, device: torch.device) -> None:
+    """Refuse devices that torch cannot connect."""
+    if not dist.is_available():
+        raise MisconfigurationException(
+            f"torch {torch.__version__} is built without torch.distributed, which several "
+            "devices need. Pass devices=1, or install another build."
+        )
+    if backend.hooks.distributed_backend is None:
+        try:
+            dist.get_default_backend_for_device(device)
+        except ValueError as error:
+            raise MisconfigurationException(
+                f"The backend {backend.name!r} cannot run on several devices: torch knows no way "
+                f"to connect {device.type} devices. Define distributed_backend(), or pass "
+                "devices=1."
+            ) from error
+
+
 @_stdout_to_stderr()
 def new_group(timeout: float, *, on_host: bool = False) -> dist.ProcessGroup:
     """A further group of all ranks, whose messages never pair up with those of another."""
     backend = _HOST_BACKEND if on_host else None
     limit = datetime.timedelta(seconds=timeout)
-    group: dist.ProcessGroup = dist.new_group(backend=backend, timeout=limit)
+    with _naming_the_interface():
+        group: dist.ProcessGroup = dist.new_group(backend=backend, timeout=limit)
+    _further_groups.append(group)
     return group
 
 
@@ -152,24 +210,34 @@ def new_group(timeout: float, *, on_host: bool = False) -> dist.ProcessGroup:
 def join(
     backend: Backend,
     device: torch.device,
-    store: dist.Store | None,
+    store: dist.Store,
     *,
     rank: int,
     local_rank: int,
     size: int,
     timeout: float,
+    host_tensors: bool = False,
 ) -> TorchGroup:
-    """Make the default group over `store`, or without one use the group that exists."""
+    """Make the default group over `store`, which is new to all ranks, or use the one that exists.
+
+    With `host_tensors`, a new default group also takes tensors on the host.
+    """
     limit = datetime.timedelta(seconds=timeout)
-    if store is not None:
-        # Processes start at different speeds, and `timeout` is meant for collectives.
-        store.set(f"arrived/{rank}", "")
-        patience = max(limit, datetime.timedelta(minutes=30))
-        store.wait([f"arrived/{each}" for each in range(size)], patience)
+    # Processes start at different speeds, and `timeout` is meant for collectives.
+    store.set(f"arrived/{rank}", "")
+    patience = max(limit, datetime.timedelta(minutes=30))
+    store.wait([f"arrived/{each}" for each in range(size)], patience)
+    if is_new := not dist.is_initialized():
         hook = backend.hooks.distributed_backend
         chosen = hook() if hook else dist.get_default_backend_for_device(device)
-        dist.init_process_group(chosen, store=store, rank=rank, world_size=size, timeout=limit)
-    name = str(dist.get_backend())
-    needs_host = store is None or name != _HOST_BACKEND
+        if host_tensors and device.type != "cpu" and ":" not in chosen:
+            chosen = f"cpu:{_HOST_BACKEND},{device.type}:{chosen}"
+        excepthook = sys.excepthook
+        with _naming_the_interface():
+            dist.init_process_group(chosen, store=store, rank=rank, world_size=size, timeout=limit)
+        if getattr(excepthook, "__module__", None) == dist.init_process_group.__module__:
+            sys.excepthook = excepthook  # torch would put one more "[rank0]:" before each line.
+    name, older = str(dist.get_backend()), len(_further_groups)
+    needs_host = not is_new or name != _HOST_BACKEND
     host = new_group(timeout, on_host=True) if needs_host else None
-    return TorchGroup(rank, local_rank, size, name, host, store)
+    return TorchGroup(rank, local_rank, size, name, host, store, is_new, older)

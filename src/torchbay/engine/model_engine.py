@@ -15,6 +15,7 @@ from torchbay.engine import lifecycle
 from torchbay.engine.engine import Engine
 from torchbay.engine.models import borrowed
 from torchbay.engine.worker import Worker
+from torchbay.launch.joining import own_device
 from torchbay.launch.termination import DeferredTermination
 from torchbay.strategies.protocols import SupportsSharding
 
@@ -52,7 +53,7 @@ class ModelEngine(Engine):
 
     @property
     def local_rank(self) -> int:
-        return self._plan.cluster.local_rank if self._plan.cluster else 0
+        return (self._plan.cluster.local_rank or 0) if self._plan.cluster else 0
 
     @property
     def world_size(self) -> int:
@@ -60,7 +61,7 @@ class ModelEngine(Engine):
 
     @property
     def device(self) -> torch.device:
-        return self._plan.devices[self.local_rank]
+        return own_device(self._plan.devices, self.local_rank)
 
     def run(
         self,

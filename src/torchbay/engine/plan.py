@@ -9,14 +9,17 @@ from torchbay.core.options import positive_number, whole_number
 from torchbay.engine.devices import torch_devices
 from torchbay.engine.precision import precision_name, require_claim
 from torchbay.errors import MisconfigurationException
+from torchbay.launch.clusters import Cluster, detect_cluster
 from torchbay.launch.config import LaunchConfig
-from torchbay.launch.torchrun import Torchrun
+from torchbay.launch.joining import place_in
 from torchbay.selection.backend import Backend
-from torchbay.selection.placement import Placement, place
+from torchbay.selection.placement import Placement
 from torchbay.strategies.choice import choose_strategy
 from torchbay.strategies.protocols import Strategy, StrategyTarget
 
 _SEEDS = 2**64
+# About 30 years. torch counts a deadline in nanoseconds, in 64 bits.
+_LONGEST_TIMEOUT = 10**9
 
 
 @attrs.frozen
@@ -27,7 +30,7 @@ class Plan:
     precision: str
     seed: int
     timeout: float
-    cluster: Torchrun | None
+    cluster: Cluster | None
     #: How long workers get to end after SIGTERM.
     grace_seconds: float = 2.0
 
@@ -45,19 +48,17 @@ class Plan:
     ) -> Plan:
         """Check the user's options, and refuse a combination that cannot work."""
         precision = precision_name(precision)
-        timeout = positive_number("timeout", timeout)
-        seed = whole_number("seed", seed, least=0)
+        timeout = positive_number("timeout", timeout, most=_LONGEST_TIMEOUT)
+        seed = whole_number("seed", seed, least=0, most=_SEEDS**2)
         if seed >= _SEEDS:
             raise MisconfigurationException(f"seed={seed}: torch takes 64 bits. Pass less.")
-        torchrun = Torchrun.detect()
-        placement = place(accelerator, devices, registry, torchrun.local_size if torchrun else None)
+        cluster = detect_cluster()
+        placement = place_in(cluster, accelerator, devices, registry)
         count = len(placement.parallel_devices)
-        if torchrun:
-            torchrun.require_count(count, devices)
         backend = Backend(placement.name, placement.accelerator)
-        chosen = choose_strategy(strategy, backend, torchrun.size if torchrun else count)
+        chosen = choose_strategy(strategy, backend, cluster.size if cluster else count)
         require_claim(backend, precision)
-        return cls(placement, backend, chosen.strategy, precision, seed, timeout, torchrun)
+        return cls(placement, backend, chosen.strategy, precision, seed, timeout, cluster)
 
     @property
     def devices(self) -> list[torch.device]:

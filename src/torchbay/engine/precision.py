@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import numbers
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,7 +10,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from torchbay.core.messages import did_you_mean
+from torchbay.core.messages import did_you_mean, short_repr
 from torchbay.errors import MisconfigurationException
 from torchbay.selection.backend import Backend
 
@@ -19,10 +20,11 @@ _SHORT_NAMES = {"32": FULL, "bf16": "bf16-mixed", "16": "16-mixed"}
 
 
 def precision_name(value: object) -> str:
-    name = _SHORT_NAMES.get(str(value), str(value))
+    is_short = isinstance(value, str) or (isinstance(value, numbers.Integral) and value in (16, 32))
+    name = _SHORT_NAMES.get(str(value), str(value)) if is_short else ""
     if name not in DTYPES:
         raise MisconfigurationException(
-            f"precision={value!r} is not a precision.{did_you_mean(name, DTYPES)} "
+            f"precision={short_repr(value)} is not a precision.{did_you_mean(name, DTYPES)} "
             f"Use one of: {', '.join(DTYPES)}."
         )
     return name

@@ -1,1 +1,1 @@
-"""Starting workers, or joining those that torchrun started."""
+"""Starting workers, or joining those that another launcher has started."""

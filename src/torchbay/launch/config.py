@@ -6,7 +6,7 @@ import attrs
 import torch
 
 from torchbay.distributed.groups import Group, SingleProcessGroup
-from torchbay.launch.torchrun import Torchrun
+from torchbay.launch.clusters import Cluster
 from torchbay.selection.backend import Backend
 
 
@@ -20,8 +20,9 @@ class LaunchConfig:
     timeout: float
     #: The backend, with its name and hooks.
     backend: Backend
-    #: The job that this process belongs to already, if any.
-    cluster: Torchrun | None
+    #: The job of torchrun, srun or mpirun that this process belongs to already, if any. It has
+    #: this process's ``rank`` and the job's ``size``.
+    cluster: Cluster | None
     #: How long workers get to end after SIGTERM.
     grace_seconds: float = 2.0
 

@@ -13,10 +13,11 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from torchbay.distributed.groups import join
-from torchbay.errors import MisconfigurationException
+from torchbay.distributed.groups import join, require_backend
 from torchbay.launch.child import WorkerArgs
+from torchbay.launch.clusters import LOCAL_WORKER
 from torchbay.launch.config import LaunchConfig, Process
+from torchbay.launch.joining import run_in_cluster
 from torchbay.launch.processes import Report, run_processes
 from torchbay.launch.threads import threads_per_worker
 
@@ -30,11 +31,9 @@ def launch(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
     devices = config.devices
     if (config.cluster.size if config.cluster else len(devices)) == 1:
         return [task(Process(devices[0]))]
-    _require_backend(config, devices[0])
     if config.cluster:
-        device = devices[config.cluster.local_rank]
-        connect = functools.partial(config.cluster.connect, config.backend, device, config.timeout)
-        return [task(Process(device, connect))]
+        return [run_in_cluster(config, config.cluster, task)]
+    require_backend(config.backend, devices[0])
     run = functools.partial(_run_rank, config, task, TorchSettings.current())
     return run_processes(
         config, run, [_environment(rank, len(devices)) for rank in range(len(devices))]
@@ -92,6 +91,7 @@ def _run_rank(
 
 def _environment(rank: int, size: int) -> dict[str, str]:
     return {
+        LOCAL_WORKER: "1",
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
         "WORLD_SIZE": str(size),
@@ -100,15 +100,3 @@ def _environment(rank: int, size: int) -> dict[str, str]:
         "NCCL_SOCKET_IFNAME": _LOOPBACK,
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads_per_worker(size)),
     }
-
-
-def _require_backend(config: LaunchConfig, device: torch.device) -> None:
-    if config.backend.hooks.distributed_backend is None:
-        try:
-            dist.get_default_backend_for_device(device)
-        except ValueError as error:
-            raise MisconfigurationException(
-                f"The backend {config.backend.name!r} cannot run on several devices: torch knows "
-                f"no way to connect {device.type} devices. Define distributed_backend(), or "
-                "pass devices=1."
-            ) from error

@@ -72,7 +72,7 @@ def _refuse_cluster(config: LaunchConfig, strategy: str) -> None:
     if config.cluster and config.cluster.size > 1:
         raise MisconfigurationException(
             f"strategy={strategy!r} starts XLA's own processes, and cannot join "
-            "torchrun's. Run the script with python, once on each machine."
+            "those of another launcher. Run the script with python, once on each machine."
         )
 
 

@@ -1,0 +1,181 @@
+"""Taking part in a job that torchrun, srun or mpirun has started."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from torchbay.accelerators.device_modules import select
+from torchbay.core.messages import warn
+from torchbay.distributed.groups import join, require_backend
+from torchbay.errors import MisconfigurationException
+from torchbay.launch.clusters import Cluster, detect_cluster
+from torchbay.launch.config import LaunchConfig, Process
+from torchbay.launch.rendezvous import PATIENCE_SECONDS, Meeting, meet
+from torchbay.selection.backend import Backend
+from torchbay.selection.grammar import parse_request
+from torchbay.selection.placement import Placement, place
+
+R = TypeVar("R")
+
+_CLEAN_UP_SECONDS = 10.0
+
+
+def place_in(
+    cluster: Cluster | None, accelerator: object, devices: object, registry: object
+) -> Placement:
+    """A device for each of this machine's processes, or the only one that this process sees."""
+    if cluster is None or cluster.local_size is None:
+        return place(accelerator, devices, registry)
+    wanted = cluster.local_size
+    try:
+        placement = place(accelerator, devices, registry, wanted)
+    except MisconfigurationException:
+        if parse_request(devices).devices not in (None, wanted):
+            raise
+        placement = place(accelerator, "auto", registry)
+        if not _sees_one_device(placement, wanted):
+            raise
+        return placement
+    if (count := len(placement.parallel_devices)) == wanted or _sees_one_device(placement, wanted):
+        return placement
+    raise MisconfigurationException(
+        f"devices={devices!r} gives {count} device(s), but {cluster.launcher} started {wanted} "
+        "process(es) on this machine, and each needs one. Pass devices='auto', or change "
+        f"{cluster.count_option}."
+    )
+
+
+def _sees_one_device(placement: Placement, wanted: int) -> bool:
+    backend = Backend(placement.name, placement.accelerator)
+    if len(placement.parallel_devices) != 1 or backend.auto_count() != 1:
+        return False
+    try:
+        backend.devices(wanted)  # The CPU counts as one device, but gives any number.
+    except MisconfigurationException:
+        return True
+    return False
+
+
+def own_device(devices: Sequence[torch.device], local_rank: int) -> torch.device:
+    if len(devices) == 1:
+        return devices[0]
+    if local_rank >= len(devices):
+        raise MisconfigurationException(
+            f"This is process {local_rank} on its machine, which has {len(devices)} devices for "
+            "the run. Start one process for each device."
+        )
+    return devices[local_rank]
+
+
+def run_in_cluster(config: LaunchConfig, cluster: Cluster, task: Callable[[Process], R]) -> R:
+    """Run `task` here, as this process's rank of the job."""
+    require_backend(config.backend, config.devices[0])
+    meeting = meet(cluster, config.timeout)
+    device = own_device(config.devices, meeting.local_rank)
+    if meeting.local_size < len(config.devices):
+        warn(
+            f"This machine has {len(config.devices)} devices for the run, but the job has only "
+            f"{meeting.local_size} process(es) here, and each uses one. Start one for each device."
+        )
+    connect = functools.partial(
+        join,
+        config.backend,
+        device,
+        meeting.store,
+        rank=cluster.rank,
+        local_rank=meeting.local_rank,
+        size=cluster.size,
+        timeout=config.timeout,
+    )
+    # NCCL's clean-up waits for the peers, which wait for this rank in their next collective.
+    watchdog = threading.Timer(_CLEAN_UP_SECONDS, os._exit, [1])
+
+    def on_failure(error: BaseException) -> None:
+        # Now, because the launcher kills this process as soon as a peer has failed in its turn.
+        if isinstance(error, Exception):
+            trace = "".join(traceback.format_exception(error))
+            print(f"Rank {cluster.rank} failed:\n{trace}", end="", file=sys.stderr, flush=True)
+            watchdog.start()
+
+    added = _export(cluster, meeting)
+    try:
+        return task(Process(device, connect, on_failure))
+    finally:
+        watchdog.cancel()
+        for name in added:
+            os.environ.pop(name, None)
+
+
+@attrs.frozen
+class Joined:
+    """This process, with its device selected and its job joined."""
+
+    placement: Placement
+    device: torch.device
+    rank: int = 0
+    local_rank: int = 0
+    size: int = 1
+
+
+def join_job(
+    accelerator: object,
+    to_devices: Callable[[Placement], Sequence[torch.device]],
+    *,
+    devices: object = "auto",
+    registry: object = None,
+    timeout: float = PATIENCE_SECONDS,
+) -> Joined:
+    """Set up this process's device and, in a job of several, torch's default group.
+
+    This is for frameworks that run their own loop, so nothing is undone afterwards. The variables
+    that torchrun would have set are set. A default group that exists already is kept, and a
+    new one takes tensors on the host as well.
+    """
+    cluster = detect_cluster()
+    placement = place_in(cluster, accelerator, devices, registry)
+    backend, found = Backend(placement.name, placement.accelerator), to_devices(placement)
+    set_up = backend.hooks.setup_environment or select
+    if cluster is None or cluster.size == 1:
+        set_up(found[0])
+        return Joined(placement, found[0])
+    require_backend(backend, found[0])
+    meeting = meet(cluster, timeout)
+    _export(cluster, meeting)
+    device, local_rank = own_device(found, meeting.local_rank), meeting.local_rank
+    set_up(device)
+    if not dist.is_initialized():
+        join(
+            backend,
+            device,
+            meeting.store,
+            rank=cluster.rank,
+            local_rank=local_rank,
+            size=cluster.size,
+            timeout=timeout,
+            host_tensors=True,
+        )
+    return Joined(placement, device, cluster.rank, local_rank, cluster.size)
+
+
+def _export(cluster: Cluster, meeting: Meeting) -> list[str]:
+    """Add those of torchrun's variables that are absent. Vendors' code and DeepSpeed read them."""
+    values: dict[str, object] = {
+        "RANK": cluster.rank,
+        "WORLD_SIZE": cluster.size,
+        "LOCAL_RANK": meeting.local_rank,
+        "LOCAL_WORLD_SIZE": meeting.local_size,
+    }
+    with contextlib.suppress(MisconfigurationException):  # The script's own group needs none.
+        values["MASTER_ADDR"], values["MASTER_PORT"] = cluster.address()
+    added = {name: str(value) for name, value in values.items() if not os.environ.get(name)}
+    os.environ.update(added)
+    return list(added)

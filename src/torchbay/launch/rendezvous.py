@@ -1,0 +1,118 @@
+"""How the processes of a cluster job find each other before they form a group."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import functools
+import json
+import os
+import socket
+import time
+import uuid
+
+import attrs
+import torch.distributed as dist
+
+from torchbay.distributed import routes
+from torchbay.errors import MisconfigurationException
+from torchbay.launch.clusters import Cluster
+
+#: Processes start at different speeds, and a run's `timeout` is meant for collectives.
+PATIENCE_SECONDS = 1800.0
+_POLL_SECONDS = 0.005
+
+
+@attrs.frozen
+class Meeting:
+    #: Holds no key of an earlier run or of an earlier attempt.
+    store: dist.Store
+    local_rank: int
+    local_size: int
+
+
+def meet(cluster: Cluster, timeout: float) -> Meeting:
+    """Wait for all ranks, and point gloo at the network over which they are reached."""
+    patience = max(timeout, PATIENCE_SECONDS)
+    own_group = dist.group.WORLD
+    if own_group is None:
+        host, port = cluster.address()
+        shared = _store(host, port, cluster.rank == 0, patience)
+    else:
+        host = os.environ.get("MASTER_ADDR") or cluster.default_host or ""
+        shared = own_group.get_group_store()
+    lobby = dist.PrefixStore(f"torchbay/{cluster.job_id}", shared)
+    card = json.dumps([socket.gethostname(), routes.resolve(host)])
+    try:
+        store = (_follow if cluster.rank else _lead)(lobby, cluster, card, patience)
+        store.wait(["cards"], datetime.timedelta(seconds=patience))
+        machines, masters = zip(*json.loads(store.get("cards")), strict=True)
+    except dist.DistError as error:
+        raise MisconfigurationException(
+            f"Rank {cluster.rank} lost rank 0 while the job's {cluster.size} processes were "
+            f"gathering ({error}). Look for an error in the output of rank 0."
+        ) from error
+    routes.choose_gloo_interface([each for each in masters if each])
+    here = [rank for rank, machine in enumerate(machines) if machine == machines[cluster.rank]]
+    local_rank = here.index(cluster.rank) if cluster.local_rank is None else cluster.local_rank
+    local_size = cluster.local_size or max(len(here), local_rank + 1)
+    return Meeting(store, local_rank, local_size)
+
+
+# torchrun's store outlives a restart, and its count of restarts differs between machines. So each
+# rank asks under a name that is new, and rank 0 answers with a new prefix. Nobody reads the
+# answer to a question that a dead process left.
+def _lead(lobby: dist.Store, cluster: Cluster, card: str, patience: float) -> dist.Store:
+    prefix, deadline = uuid.uuid4().hex, time.monotonic() + patience
+    store = dist.PrefixStore(prefix, lobby)
+    store.set("card/0", card)
+    missing = list(range(1, cluster.size))
+    while missing := [rank for rank in missing if not store.check([f"card/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise MisconfigurationException(
+                f"{len(missing)} of the job's {cluster.size} processes, first rank {missing[0]}, "
+                f"did not join within {patience:g} seconds. Each must start the same run, with "
+                "the same MASTER_ADDR and MASTER_PORT."
+            )
+        for question in (f"question/{rank}" for rank in missing):
+            if lobby.check([question]):
+                lobby.set(f"answer/{lobby.get(question).decode()}", prefix)
+        time.sleep(_POLL_SECONDS)
+    cards = [json.loads(store.get(f"card/{rank}")) for rank in range(cluster.size)]
+    store.set("cards", json.dumps(cards))
+    return store
+
+
+def _follow(lobby: dist.Store, cluster: Cluster, card: str, patience: float) -> dist.Store:
+    name = uuid.uuid4().hex
+    lobby.set(f"question/{cluster.rank}", name)
+    lobby.wait([f"answer/{name}"], datetime.timedelta(seconds=patience))
+    store = dist.PrefixStore(lobby.get(f"answer/{name}").decode(), lobby)
+    store.set(f"card/{cluster.rank}", card)
+    return store
+
+
+@functools.cache
+def _store(host: str, port: int, is_main: bool, patience: float) -> dist.Store:
+    is_server = is_main and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    listener = None
+    # torch would listen on every interface. If the port is taken, it shares or reports that.
+    if is_server and routes.names_loopback(host):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with contextlib.suppress(OSError):
+            listener = socket.create_server((host, port), family=family).detach()
+    try:
+        return dist.TCPStore(
+            host,
+            port,
+            is_master=is_server,
+            timeout=datetime.timedelta(seconds=patience),
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener,
+        )
+    except dist.DistError as error:
+        raise MisconfigurationException(
+            f"The job's processes cannot meet at {host}:{port} ({error}). Set MASTER_ADDR to the "
+            "machine of rank 0, and MASTER_PORT to a port that is free there."
+        ) from error
