@@ -4,24 +4,28 @@ The device computes with the CPU's kernels, so its results can be compared exact
 strict as a GPU about where tensors live. It takes the process's only PrivateUse1 slot for good:
 import it in a subprocess, never in pytest's own.
 
-It has no streams, pinned memory (so no non-blocking copy to the host), `torch.Generator` or fused
-RNN cells. `tensor.to("sim")` means sim:0 whatever the current device, because torch fills in that
+It has no streams, pinned memory (so no non-blocking copy to the host) or `torch.Generator`.
+`tensor.to("sim")` means sim:0 whatever the current device, because torch fills in that
 index without asking the device module.
 """
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from . import autocast, collectives, kernels, module, storage
+from . import autocast, collectives, kernels, module, recurrent, storage
 from .kernels import reads
 
 __all__ = ["reads"]
 
 _setup_privateuseone_for_python_backend(module.KIND, backend_module=module)
 kernels.register()
+recurrent.register()
 autocast.register()
 storage.register()
 collectives.register()
+
+# torch's own asks for a C++ allocator, which a backend written in Python cannot have.
+torch.accelerator.empty_cache = module.empty_cache
 
 # Autograd sees only one device in a Python backend, so it has no worker thread for sim:1.
 # The switch is per thread: any other thread that calls backward must set it too.

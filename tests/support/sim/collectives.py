@@ -89,6 +89,48 @@ class _ProcessGroup(dist.ProcessGroup):
         work = self._gloo.allgather([staged], _stage(tensors), opts or c10d.AllgatherOptions())
         return _Work(work, staged, outputs)
 
+    def reduce(self, tensors, opts):
+        staged = _stage(tensors)
+        outputs = tensors if self.rank() == opts.rootRank else []
+        return _Work(self._gloo.reduce(staged, opts), staged[: len(outputs)], outputs)
+
+    def gather(self, output_lists, tensors, opts):
+        outputs = output_lists[0] if output_lists else []
+        staged = _stage(outputs)
+        work = self._gloo.gather([staged] if staged else [], _stage(tensors), opts)
+        return _Work(work, staged, outputs)
+
+    def scatter(self, outputs, input_lists, opts):
+        staged = _stage(outputs)
+        work = self._gloo.scatter(staged, [_stage(each) for each in input_lists], opts)
+        return _Work(work, staged, outputs)
+
+    def all_gather_single(self, output, tensor, opts=None):
+        parts = output.detach().view(self.size(), *tensor.shape).unbind()
+        return self.allgather([parts], [tensor], opts)
+
+    def reduce_scatter(self, outputs, input_lists, opts=None):
+        (output,), (inputs,) = outputs, input_lists
+        return self.reduce_scatter_single(output, torch.stack(_stage(inputs)), opts)
+
+    def reduce_scatter_single(self, output, tensor, opts=None):
+        whole, options = _stage([tensor])[0].contiguous(), c10d.AllreduceOptions()
+        is_mean = opts is not None and opts.reduceOp == dist.ReduceOp.AVG
+        if opts is not None and not is_mean:
+            options.reduceOp = opts.reduceOp
+        own = whole.view(self.size(), *output.shape)[self.rank()]
+        work = self._gloo.allreduce([whole], options)
+        return _Work(work, [own], [output], divisor=self.size() if is_mean else 1)
+
+    def all_to_all_single(self, output, tensor, output_sizes, input_sizes, opts):
+        staged, (sent,) = _stage([output]), _stage([tensor])
+        work = self._gloo.alltoall_base(staged[0], sent, output_sizes, input_sizes, opts)
+        return _Work(work, staged, [output])
+
+    # Their names in earlier releases of torch.
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
+    alltoall_base = all_to_all_single
+
     def barrier(self, opts=None):
         return self._gloo.barrier(opts or c10d.BarrierOptions())
 

@@ -74,6 +74,10 @@ def synchronize(device: DeviceLike = None) -> None:
     _index(device)
 
 
+def empty_cache() -> None:
+    """There is no cache: memory goes back to the host as soon as it is free."""
+
+
 def manual_seed_all(seed: int) -> None:
     for generator in _generators:
         generator.manual_seed(seed)
