@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from torchbay.accelerators import call_register_accelerators, registry
 from torchbay.core.entry import Entry
 from torchbay.core.registry import Registry
+from torchbay.core.required import REQUIRED
 from torchbay.core.spec import Spec
 from torchbay.errors import (
     CheckpointError,
@@ -19,6 +20,7 @@ from torchbay.protocols import Accelerator, Devices
 from torchbay.selection.placement import Placement, resolve
 
 __all__ = [
+    "REQUIRED",
     "Accelerator",
     "AcceleratorRegistry",
     "CSVLogger",

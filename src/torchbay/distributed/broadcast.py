@@ -1,24 +1,39 @@
 """Making every rank's tensors equal to rank 0's."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 _BUCKET_BYTES = 25 * 2**20
-
-# One call each, where a Python loop over the tensors would show in the time of a small step.
-flatten: Callable[[Sequence[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
-unflatten: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]] = (
-    torch._utils._unflatten_dense_tensors
-)
+# What every process group carries. Other types travel as bytes.
+_COMMON_TYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32}
 
 
-def buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+def is_dense(tensor: Tensor) -> bool:
+    """Whether each element has memory of its own, which a sparse or an expanded tensor lacks."""
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        return False
+    return all(step or size < 2 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+@torch.no_grad()
+def broadcast_from_main(tensors: Sequence[Tensor]) -> None:
+    """Overwrite dense tensors, which have the same shapes on every rank, with rank 0's."""
+    for bucket in _buckets(tensors):
+        flat = torch.cat([each.reshape(-1) for each in bucket])
+        dist.broadcast(flat if flat.dtype in _COMMON_TYPES else flat.view(torch.uint8), 0)
+        if dist.get_rank():
+            parts = flat.split([each.numel() for each in bucket])  # type: ignore[no-untyped-call]
+            for tensor, part in zip(bucket, parts, strict=True):
+                # Through `data`, or a backward pass that is still to come would refuse to run.
+                tensor.data.copy_(part.view(tensor.shape))
+
+
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     """Groups of one type, each large enough to be worth one message."""
     filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
-    # An empty tensor has nothing to send, and torch 2.9 would unflatten it to another shape.
     for tensor in filter(torch.numel, tensors):
         bucket, size = filling.pop(tensor.dtype, ([], 0))
         bucket.append(tensor)
@@ -27,13 +42,3 @@ def buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         else:
             filling[tensor.dtype] = bucket, size + tensor.nbytes
     yield from (bucket for bucket, _ in filling.values())
-
-
-@torch.no_grad()
-def broadcast_from_main(tensors: Sequence[Tensor]) -> None:
-    for bucket in buckets(tensors):
-        flat = flatten(bucket)
-        dist.broadcast(flat, 0)
-        if dist.get_rank():
-            for tensor, part in zip(bucket, unflatten(flat, bucket), strict=True):
-                tensor.copy_(part)

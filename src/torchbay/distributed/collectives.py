@@ -2,15 +2,18 @@
 
 import contextlib
 import math
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, TypeVar
 
 import torch
 
+from torchbay.core.messages import warn
 from torchbay.core.options import whole_number
+from torchbay.distributed.autograd import TensorInfo, gather_with_gradients
 from torchbay.distributed.dtensors import full_tensor
 from torchbay.distributed.groups import Group
-from torchbay.distributed.serialization import pack, unpack
+from torchbay.distributed.serialization import pack, pack_without_graph, unpack
 from torchbay.errors import ContractError, MisconfigurationException
 
 T = TypeVar("T")
@@ -23,6 +26,7 @@ class Collectives:
 
     def __init__(self, device: torch.device, group: Group, is_filler: Callable[[], bool]) -> None:
         self._device, self._group, self._is_filler = device, group, is_filler
+        self._gathers = 0
 
     @property
     def device(self) -> torch.device:
@@ -78,11 +82,26 @@ class Collectives:
         return self._group.reduce(own, op)
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, by rank. Values must pickle, and tensors may differ in shape."""
+        """Every rank's value, by rank. Values must pickle, and tensors may differ in shape.
+
+        Tensors that require gradients carry them back to their ranks, also from inside a
+        container. Every rank must then backpropagate through the result, or none.
+        """
         if self._group.backend is None:
             return [value]
-        gathered = self._group.gather(pack("The value given to all_gather", value))
-        return [unpack(each, self._device) for each in gathered]
+        packed, own = pack_without_graph("The value given to all_gather", value)
+        message = pickle.dumps((packed, [TensorInfo.of(each) for each in own]))
+        values, infos = zip(*map(pickle.loads, self._group.gather(message)), strict=True)
+        tensors: list[list[torch.Tensor]] = [[] for _ in values]
+        if any(infos):
+            self._gathers += 1
+            tag = f"all_gather number {self._gathers}"
+            tensors = gather_with_gradients(own, infos, self._group, self._device, tag)
+            if own and own[0].numel() and self._is_filler():
+                tensors[self.rank][0].register_hook(_warn_of_filler)  # type: ignore[no-untyped-call]
+        return [
+            unpack(each, self._device, held) for each, held in zip(values, tensors, strict=True)
+        ]
 
     def broadcast(self, value: T, src: int = 0) -> T:
         """The value that rank `src` gave."""
@@ -126,6 +145,14 @@ class Collectives:
             total = sum(share for _, share in given)
             means[name] = sum(value * (share / total) for value, share in given)
         return means
+
+
+def _warn_of_filler(gradient: torch.Tensor) -> None:
+    warn(
+        "This rank has run out of data and repeats a batch, which all_gather has put into the "
+        "other ranks' loss. Pass drop_last=True to the DataLoader, or gather only the first "
+        "loader.samples rows."
+    )
 
 
 def as_float(name: str, value: object) -> float:

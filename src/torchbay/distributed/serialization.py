@@ -3,8 +3,10 @@
 import contextvars
 import io
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import cloudpickle
 import torch
 
@@ -12,15 +14,32 @@ from torchbay.core.messages import describe_error
 from torchbay.distributed.dtensors import is_sharded
 from torchbay.errors import MisconfigurationException
 
-_destination: contextvars.ContextVar[torch.device | None] = contextvars.ContextVar(
-    "destination", default=None
-)
+
+@attrs.frozen
+class _Destination:
+    device: torch.device | None = None
+    tracked: Sequence[torch.Tensor] = ()
+
+
+_destination: contextvars.ContextVar[_Destination] = contextvars.ContextVar("destination")
 
 
 def pack(what: str, *values: object) -> bytes:
     """Pickle values that are to be read in turn. What they share stays shared."""
     stream = io.BytesIO()
-    pickler = _Pickler(stream)
+    _dump(what, _Pickler(stream), values)
+    return stream.getvalue()
+
+
+def pack_without_graph(what: str, value: object) -> tuple[bytes, list[torch.Tensor]]:
+    """As `pack`, but leave out the tensors that autograd tracks, and return those apart."""
+    stream = io.BytesIO()
+    pickler = _GraphPickler(stream, value)
+    _dump(what, pickler, [value])
+    return stream.getvalue(), pickler.tracked
+
+
+def _dump(what: str, pickler: pickle.Pickler, values: Sequence[object]) -> None:
     try:
         for value in values:
             pickler.dump(value)
@@ -29,15 +48,19 @@ def pack(what: str, *values: object) -> bytes:
             f"{what} cannot be sent to another process ({describe_error(error)}). All that it "
             "refers to must pickle: make generators, locks and open files inside the worker."
         ) from error
-    return stream.getvalue()
 
 
 # Any: only the sender knows what it sent.
-def unpack(packed: bytes, device: torch.device | None = None) -> Any:
-    """The last value. Tensors that left a device land on `device`, or else on the host."""
+def unpack(
+    packed: bytes, device: torch.device | None = None, tracked: Sequence[torch.Tensor] = ()
+) -> Any:
+    """The last value. Tensors that left a device land on `device`, or else on the host.
+
+    `tracked` stand in for the tensors that `pack_without_graph` left out.
+    """
     stream = io.BytesIO(packed)
     unpickler = pickle.Unpickler(stream)
-    token = _destination.set(device)
+    token = _destination.set(_Destination(device, tracked))
     try:
         while True:
             value = unpickler.load()
@@ -61,6 +84,26 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
+class _GraphPickler(_Pickler):
+    def __init__(self, stream: io.BytesIO, root: object) -> None:
+        super().__init__(stream)
+        self._root = root
+        self.tracked: list[torch.Tensor] = []
+
+    def reducer_override(self, obj: object) -> str | tuple[Any, ...]:
+        # A parameter inside the value is part of a model, and has to stay a parameter.
+        is_plain = type(obj) is torch.Tensor or (obj is self._root and not is_sharded(obj))
+        is_tracked = is_plain and torch.is_grad_enabled() and getattr(obj, "requires_grad", False)
+        if is_tracked and isinstance(obj, torch.Tensor) and obj.layout == torch.strided:
+            self.tracked.append(obj)
+            return _tracked, (len(self.tracked) - 1,)
+        return super().reducer_override(obj)
+
+
+def _tracked(position: int) -> torch.Tensor:
+    return _destination.get().tracked[position]
+
+
 def _land(tensor: torch.Tensor, left_a_device: bool) -> torch.Tensor:
-    device = _destination.get()
+    device = _destination.get(_Destination()).device
     return tensor.to(device) if left_a_device and device is not None else tensor

@@ -1,7 +1,7 @@
 """A worker's prepared models, and the calls to its strategy in their order."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
@@ -9,11 +9,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchbay.core.contract import Contract
-from torchbay.core.messages import listed
+from torchbay.core.messages import listed, warn
 from torchbay.data.loader import LoaderHooks
+from torchbay.distributed.broadcast import is_dense
 from torchbay.distributed.collectives import Collectives
 from torchbay.distributed.groups import Group
-from torchbay.engine.batchnorm import synced_batchnorm
+from torchbay.engine.batchnorm import SyncedBatchNorm
+from torchbay.engine.direct_steps import DirectSteps
+from torchbay.engine.equal_start import Inventory, start_equal
 from torchbay.engine.models import move_model
 from torchbay.engine.optimizers import OptimizerFactory, build_optimizer
 from torchbay.engine.plan import Plan
@@ -25,7 +28,9 @@ from torchbay.strategies.protocols import (
     StrategyContext,
     StrategyRuntime,
     SupportsLoaderHooks,
+    SupportsSharding,
 )
+from torchbay.strategies.single import SingleRuntime
 
 O = TypeVar("O", bound=Optimizer)  # noqa: E741 - it reads well beside its bound
 
@@ -40,12 +45,11 @@ class Replicas:
         is_filler: Callable[[], bool],
         cleanups: contextlib.ExitStack,
     ) -> None:
-        self._device, self._group, self._scaler = device, group, scaler
-        self._is_filler, self._cleanups = is_filler, cleanups
-        self._models: list[nn.Module] = []
-        collectives = Collectives(device, group, is_filler)
+        self._device, self._group, self._scaler, self._is_filler = device, group, scaler, is_filler
+        self._models: dict[nn.Module, Inventory] = {}
+        self._collectives = Collectives(device, group, is_filler)
         context = StrategyContext(
-            target=plan.target, device=device, collectives=collectives, timeout=plan.timeout
+            target=plan.target, device=device, collectives=self._collectives, timeout=plan.timeout
         )
         self._runtime = plan.strategy.start(context)
         strategy: object = plan.strategy
@@ -53,37 +57,44 @@ class Replicas:
             headline = f"{type(strategy).__name__}.start did not return a StrategyRuntime"
             raise ContractError(listed(headline, problems))
         cleanups.callback(self._runtime.close)
-        hooks = (
-            strategy.loader_hooks(context) if isinstance(strategy, SupportsLoaderHooks) else None
-        )
-        self.loader_hooks = hooks or LoaderHooks()
+        self._batchnorm = SyncedBatchNorm(group, is_filler, cleanups)
+        #: ``None`` where no strategy has to hear of a step.
+        self._direct: DirectSteps | None = None
+        if type(self._runtime) is not SingleRuntime:
+            self._direct = DirectSteps(
+                self._begin_direct_step, self._runtime.after_step, self._collectives, cleanups
+            )
+        self.loader_hooks = LoaderHooks()
+        if isinstance(strategy, SupportsLoaderHooks):
+            self.loader_hooks = strategy.loader_hooks(context)
+        #: Whether a forward pass in eval mode makes collectives, so that no rank may skip one.
+        self.needs_every_rank_in_forward = isinstance(
+            strategy, SupportsSharding
+        ) and strategy.shards_model(context.target)
 
     def prepare(self, model: nn.Module, *, sync_batchnorm: bool) -> None:
-        if model in self._models:
-            return
-        move_model(model, self._device)
-        if self._group.size > 1:
-            self._start_equal(model)
-        self._runtime.prepare(model)
-        self._models.append(model)
+        inventory = self._models.get(model)
+        if inventory is None or inventory.new_tensors(model):
+            move_model(model, self._device)
+            if self._group.size > 1:
+                added = (inventory or Inventory()).new_tensors(model)
+                start_equal(model, added, self._group, self._device)
+            self._take_on(model)
         if sync_batchnorm and self._group.size > 1:
-            self._cleanups.enter_context(synced_batchnorm(model, self._group, self._is_filler))
+            self._batchnorm.add(model)
 
     def build_optimizer(self, model: nn.Module, factory: OptimizerFactory[O]) -> O:
-        built = build_optimizer(factory, model, self._models, is_shared=self._group.size > 1)
-        if self._group.size > 1:
-            # For those who call optimizer.step() themselves.
-            step = OptimizerStep(built, [model])
-            hook = built.register_step_pre_hook(lambda *_: self._runtime.before_step(step))
-            self._cleanups.callback(hook.remove)
-        return built
+        return build_optimizer(factory, model, self._models, is_shared=self._group.size > 1)
 
     def backward(self, loss: Tensor, weight: float) -> None:
         if weight != 1.0:
             loss = loss * weight
         if self._scaler:
             loss = self._scaler.scale(loss)
-        self._runtime.backward(BackwardPass(loss, weight == 0 and self._is_filler()))
+        if self._direct is None:
+            loss.backward()  # type: ignore[no-untyped-call]  # torch leaves it unannotated
+        else:
+            self._runtime.backward(BackwardPass(loss, weight == 0 and self._is_filler()))
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         if model in self._models:
@@ -96,33 +107,84 @@ class Replicas:
         return contextlib.nullcontext()
 
     def step(self, optimizer: Optimizer, max_norm: float | None) -> Tensor | None:
-        step, norm = OptimizerStep(optimizer, self._models), None
-        self._runtime.before_step(step)
+        if self._direct is None:
+            return self._clip_and_step(optimizer, max_norm)
+        held = _parameters_of(optimizer)
+        step = self._begin_step(OptimizerStep(optimizer, self._owners(held)), held)
+        self._direct.is_paused = True
+        try:
+            norm = self._clip_and_step(optimizer, max_norm)
+        finally:
+            self._direct.is_paused = False
+        self._runtime.after_step(step)
+        return norm
+
+    def _clip_and_step(self, optimizer: Optimizer, max_norm: float | None) -> Tensor | None:
+        norm = None
         if max_norm is not None:
             if self._scaler:
                 self._scaler.unscale(optimizer)
-            parameters = [each for group in optimizer.param_groups for each in group["params"]]
-            norm = nn.utils.clip_grad_norm_(parameters, max_norm)
+            norm = nn.utils.clip_grad_norm_(_parameters_of(optimizer).values(), max_norm)
         if self._scaler:
             self._scaler.step(optimizer)
         else:
             optimizer.step()
-        self._runtime.after_step(step)
         return norm
 
-    def _start_equal(self, model: nn.Module) -> None:
-        tensors = [*model.parameters(), *model.buffers()]
-        if any(map(nn.parameter.is_lazy, tensors)):
-            raise MisconfigurationException(
-                f"The {type(model).__name__} has lazy parameters, which cannot be copied to other "
-                "ranks. Call it once on a batch first."
+    def _begin_direct_step(self, optimizer: Optimizer) -> OptimizerStep | None:
+        """An optimizer that holds nothing of a prepared model is this rank's own affair."""
+        held = _parameters_of(optimizer)
+        owners = self._owners(held)
+        return self._begin_step(OptimizerStep(optimizer, owners), held) if owners else None
+
+    def _begin_step(self, step: OptimizerStep, held: Mapping[int, Tensor]) -> OptimizerStep:
+        self._runtime.before_step(step)
+        for model in step.models:
+            if self._models[model].new_parameters(model):  # Ones that this optimizer lacks.
+                self._adopt(model)
+        stray = [held[each] for each in self._unknown(held) if held[each].grad is not None]
+        if stray and self._group.size > 1:
+            warn(
+                f"The {type(step.optimizer).__name__} trains {len(stray)} parameter(s) outside "
+                f"every prepared model, one of shape {tuple(stray[0].shape)}. torchbay does not "
+                "average their gradients. Put them in a module, and prepare that."
             )
-        shapes = repr([(tuple(each.shape), each.dtype, each.requires_grad) for each in tensors])
-        for rank, theirs in enumerate(self._group.gather(shapes.encode())):
-            if theirs != shapes.encode():
-                raise MisconfigurationException(
-                    f"The {type(model).__name__} of rank {self._group.rank} differs from that of "
-                    f"rank {rank} in its tensors' shapes or types. Build the same model on every "
-                    "rank."
+        return step
+
+    def _owners(self, held: Mapping[int, Tensor]) -> list[nn.Module]:
+        if unknown := self._unknown(held):
+            for model in [*self._models]:
+                if not unknown.isdisjoint(map(id, model.parameters())):
+                    self._adopt(model)
+        return [
+            model
+            for model, inventory in self._models.items()
+            if not held.keys().isdisjoint(inventory.parameters)
+        ]
+
+    def _unknown(self, held: Mapping[int, Tensor]) -> set[int]:
+        return set(held).difference(*[each.parameters for each in self._models.values()])
+
+    def _adopt(self, model: nn.Module) -> None:
+        """Take on what was added to a model with no second call of `prepare`."""
+        if self._group.size > 1:
+            added = self._models[model].new_tensors(model)
+            before = [each.detach().clone() for each in added if is_dense(each)]
+            start_equal(model, added, self._group, self._device)
+            has_changed = not all(map(torch.equal, before, filter(is_dense, added)))
+            if any(self._collectives.all_gather(has_changed)):
+                warn(
+                    f"The {type(model).__name__} gained parameters after prepare, with other "
+                    "values on each rank. They are rank 0's now, but this step's gradients came "
+                    "from the others too. Call worker.prepare(model) again after changing a model."
                 )
-        self._group.broadcast_tensors(tensors)
+        self._take_on(model)
+
+    def _take_on(self, model: nn.Module) -> None:
+        self._runtime.prepare(model)
+        self._models[model] = Inventory.of(model)
+        self._batchnorm.follow(model)
+
+
+def _parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
+    return {id(each): each for group in optimizer.param_groups for each in group["params"]}

@@ -5,13 +5,14 @@ from typing import TypeAlias
 
 import attrs
 
+from torchbay.accelerators.device_modules import device_module
 from torchbay.core.contract import Contract
-from torchbay.core.messages import did_you_mean, listed, warn
+from torchbay.core.messages import did_you_mean, listed, short_repr, warn
 from torchbay.core.spec import Spec
 from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.selection.backend import Backend
 from torchbay.strategies.protocols import Strategy
-from torchbay.strategies.table import BUILT_IN, DEFAULT_CLAIMS, registry
+from torchbay.strategies.table import BUILT_IN, registry
 
 #: What a user may pass as ``strategy``.
 StrategyArgument: TypeAlias = str | Spec[Strategy] | Strategy
@@ -26,9 +27,15 @@ class Choice:
     strategy: Strategy
 
 
-def supported_strategies(backend: Backend) -> Sequence[str]:
-    hook = backend.hooks.supported_strategies
-    return backend.ask("supported_strategies", hook) if hook else DEFAULT_CLAIMS
+def supported_strategies(backend: Backend, kind: str | None = None) -> Sequence[str]:
+    """What the backend claims, or else what any device of that kind can run."""
+    if hook := backend.hooks.supported_strategies:
+        return backend.ask("supported_strategies", hook)
+    return [_SINGLE, "ddp", *(["fsdp"] if kind is None or has_streams(kind) else [])]
+
+
+def has_streams(kind: str) -> bool:
+    return hasattr(device_module(kind), "Stream")
 
 
 def choose_strategy(wanted: object, backend: Backend, devices: int) -> Choice:
@@ -62,13 +69,13 @@ def _given(wanted: object) -> Choice:
     kind = strategy if isinstance(strategy, type) else type(strategy)
     if not hasattr(strategy, "start"):
         raise MisconfigurationException(
-            f"strategy=<{kind.__name__}> is not a strategy. Pass 'auto', a Spec, an instance "
+            f"strategy={short_repr(strategy)} is not a strategy. Pass 'auto', a Spec, an instance "
             f"with a start method, or one of: {', '.join(registry)}."
         )
     contract = Contract(Strategy)
     problems = contract.problems(strategy, is_class=False)
     if problems or not isinstance(strategy, Strategy):
-        raise ContractError(listed(f"strategy=<{kind.__name__}> is not a Strategy", problems))
+        raise ContractError(listed(f"strategy={short_repr(strategy)} is not a Strategy", problems))
     for message in contract.misspelt_hooks(kind):
         warn(message)
     return Choice(_built_in_name(strategy) or kind.__name__, strategy)
@@ -79,7 +86,7 @@ def _named(wanted: str) -> Choice:
     names = [wanted] if wanted in registry else [n for n in registry if n.lower() == relaxed]
     if len(names) != 1:
         raise MisconfigurationException(
-            f"strategy={wanted[:80]!r} is not a strategy.{did_you_mean(wanted[:80], registry)} "
+            f"strategy={short_repr(wanted)} is not a strategy.{did_you_mean(wanted, registry)} "
             f"Use 'auto' or one of: {', '.join(registry)}."
         )
     return Choice(names[0], registry.get(names[0]))

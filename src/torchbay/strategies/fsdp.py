@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import attrs
 from torch import nn
 
-from torchbay.accelerators.device_modules import device_module
-from torchbay.distributed.broadcast import broadcast_from_main
+from torchbay.distributed.dtensors import is_sharded
 from torchbay.errors import MisconfigurationException
+from torchbay.strategies.buffers import BufferSync
+from torchbay.strategies.choice import has_streams
 from torchbay.strategies.protocols import (
     OptimizerStep,
     StrategyContext,
@@ -32,7 +33,7 @@ class FSDP:
 
     def check_target(self, target: StrategyTarget) -> None:
         kind = target.devices[0].type
-        if target.world_size > 1 and not hasattr(device_module(kind), "Stream"):
+        if target.world_size > 1 and not has_streams(kind):
             raise MisconfigurationException(
                 f"strategy='fsdp' needs streams, and torch has none for {kind} devices. "
                 "Use strategy='ddp'."
@@ -51,12 +52,22 @@ class _FSDPRuntime(SingleRuntime):
     def __init__(self, context: StrategyContext) -> None:
         self._context = context
         self._sharded: dict[nn.Module, FSDPModule] = {}
+        self._buffers: dict[nn.Module, BufferSync] = {}
 
     def prepare(self, model: nn.Module) -> None:
         # These take a second to import, which the launching process can do without.
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
+        self._buffers[model] = BufferSync(model, self._context.collectives)
+        if model in self._sharded:
+            self._sharded[model].reshard()
+            if added := [name for name, each in model.named_parameters() if not is_sharded(each)]:
+                raise MisconfigurationException(
+                    f"strategy='fsdp' cannot take on the parameters {added[:5]}, which were added "
+                    "after prepare. Build the whole model first, or prepare the new part apart."
+                )
+            return
         if scalars := [name for name, each in model.named_parameters() if each.ndim == 0]:
             raise MisconfigurationException(
                 f"strategy='fsdp' cannot split the parameters {scalars}, which have no dimension. "
@@ -77,7 +88,8 @@ class _FSDPRuntime(SingleRuntime):
             self._sharded[model].reshard()
 
     def after_step(self, step: OptimizerStep) -> None:
-        broadcast_from_main([each for model in step.models for each in model.buffers()])
+        for model in step.models:
+            self._buffers[model]()
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,9 +1,5 @@
 """The registry of strategies. What ships is listed by import path, so that it loads no torch."""
 
-import functools
-
-from torchbay.accelerators.table import import_path
-from torchbay.core.entry_points import add_installed
 from torchbay.core.registry import Registry
 from torchbay.strategies.protocols import Strategy
 
@@ -17,12 +13,8 @@ BUILT_IN = {
     "xla_spmd": (f"{_HERE}.xla:XlaSPMD", "One process for all XLA devices of a machine"),
     "xla_ddp": (f"{_HERE}.xla:XlaDDP", "One process for each XLA device"),
 }
-#: What a backend without ``supported_strategies`` claims.
-DEFAULT_CLAIMS = ("single", "ddp", "fsdp")
 
-registry = Registry(Strategy)
+#: The built-in and installed strategies. ``strategy=`` looks its names up here.
+registry = Registry(Strategy, entry_points="torchbay.strategies")
 for _name, (_path, _description) in BUILT_IN.items():
-    registry._defer(
-        _name, functools.partial(import_path, _path), description=_description, origin="built-in"
-    )
-add_installed(registry, _HERE)
+    registry.add_lazy(_name, _path, description=_description, origin="built-in")

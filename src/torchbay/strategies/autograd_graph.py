@@ -1,0 +1,61 @@
+"""What ddp has to know about a backward pass: what it reaches, and when it ends."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+
+# torch's own Python functions, which start no backward pass of their own.
+_PLAIN_FUNCTIONS = {"CompiledFunctionBackward", "BackwardHookFunctionBackward"}
+
+
+def reachable_leaves(loss: Tensor) -> set[int] | None:
+    """The ids of the tensors that backpropagating `loss` gives a gradient.
+
+    ``None`` if the graph has a Python function. That may be a reentrant checkpoint, which hides
+    a graph of its own, or a collective.
+    """
+    if loss.grad_fn is None:
+        return {id(loss)}
+    leaves, seen, pending = set(), {loss.grad_fn}, [loss.grad_fn]
+    while pending:
+        node: object = (current := pending.pop())
+        if isinstance(node, BackwardCFunction) and type(node).__name__ not in _PLAIN_FUNCTIONS:
+            return None
+        if not (edges := current.next_functions):
+            leaves.add(id(getattr(node, "variable", None)))
+        for following, _ in edges:
+            if following is not None and following not in seen:
+                seen.add(following)
+                pending.append(following)
+    return leaves
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1  # noqa: SLF001
+
+
+class AfterBackward:
+    """Calls a function as the outermost backward pass ends."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+        self._queued: set[int] = set()
+
+    def request(self, *_: object) -> None:
+        """Call this from inside a backward pass, any number of times."""
+        task = torch._C._current_graph_task_id()  # noqa: SLF001
+        if task not in self._queued:
+            self._queued.add(task)
+            torch.autograd.Variable._execution_engine.queue_callback(self._on_end)  # noqa: SLF001
+
+    def _on_end(self) -> None:
+        # A pass that ends inside a node is a reentrant one, and ranks may differ in their number.
+        enclosing: Node | None = torch._C._current_autograd_node()  # noqa: SLF001
+        if enclosing is not None:
+            enclosing.register_hook(self.request)
+        else:
+            self._queued.clear()
+            self._function()

@@ -1,0 +1,140 @@
+"""torch's DistributedDataParallel over a list of parameters, with no model to wrap.
+
+DDP sends a bucket once each of its parameters has been reported. Autograd reports those that it
+reaches, and we report the others. So every rank sends the same messages in the same order,
+whatever it used and whether or not it overlaps them with its backward pass.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from torchbay.errors import MisconfigurationException
+from torchbay.strategies.sparse import SparseRows
+
+
+class GradientBuckets:
+    """Every rank must make one at the same point, for the same parameters."""
+
+    def __init__(
+        self,
+        parameters: Sequence[nn.Parameter],
+        group: dist.ProcessGroup,
+        sparse: SparseRows,
+        bucket_cap_mb: float | None,
+        add_comm_hook: Callable[[DistributedDataParallel], None] | None,
+    ) -> None:
+        self._parameters, self._group, self._sparse = parameters, group, sparse
+        real = next((each for each in parameters if each.is_floating_point()), parameters[0].real)
+        self._all_used = real.detach().new_ones(len(parameters))
+        # Its "gradient" says which parameters have one. It rides in the last bucket, where
+        # torch's own search for unused parameters needs another message and pinned memory.
+        self._marks = nn.Parameter(torch.zeros_like(self._all_used))
+        self._is_lossy = add_comm_hook is not None
+        #: The parameters that autograd or we have reported; ``None`` between two averages.
+        self._reported: set[int] | None = None
+        self._hooks = contextlib.ExitStack()
+        with trainable(parameters):
+            self.ddp = DistributedDataParallel(
+                nn.ParameterList([*parameters, self._marks]),
+                process_group=group,
+                bucket_cap_mb=bucket_cap_mb,
+                init_sync=False,
+            )
+            # A node loses its hooks unless somebody holds it.
+            self._nodes = [get_gradient_edge(each).node for each in parameters]
+        self._hooks.callback(self.ddp._remove_autograd_hooks)  # noqa: SLF001
+        for at, node in enumerate(self._nodes):
+            self._hooks.enter_context(node.register_prehook(functools.partial(self._arrive, at)))
+        self._fix_buckets()
+        if add_comm_hook:
+            add_comm_hook(self.ddp)
+
+    def begin(self, reachable: set[int] | None = None) -> None:
+        """From now on, send buckets as they fill. What is not `reachable` is complete already."""
+        self.ddp.reducer.prepare_for_backward([])
+        self._reported = set()
+        if reachable is not None:
+            self._report([at for at, p in enumerate(self._parameters) if id(p) not in reachable])
+
+    def finish(self) -> None:
+        """Send the rest, and wait. Each gradient becomes the mean over the ranks."""
+        count = len(self._parameters)
+        if len(reported := self._reported or ()) < count:
+            self._report([at for at in reversed(range(count)) if at not in reported])
+        self._reported = None
+        is_used = [each.grad is not None for each in self._parameters]
+        marks = self._all_used if all(is_used) else self._all_used.new_tensor(is_used)
+        # The reducer finishes at the end of the backward pass that completes its last bucket.
+        torch.autograd.backward(self._marks, torch.zeros_like(marks) if self._is_lossy else marks)
+        shares, self._marks.grad = self._marks.grad, None
+        if self._is_lossy:  # A hook may compress its buckets in any way.
+            dist.all_reduce(shares := marks.clone(), group=self._group)
+        if shares is not None and not all(is_used):
+            # A parameter that no rank used keeps no gradient, as on one device.
+            for parameter, share in zip(self._parameters, shares.tolist(), strict=True):
+                if not share:
+                    parameter.grad = None
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def _report(self, positions: Sequence[int]) -> None:
+        assert self._reported is not None
+        self._reported.update(positions)
+        for at in positions:
+            self._sparse.make_dense(self._parameters[at])
+            self.ddp.reducer._autograd_hook(at)  # type: ignore[attr-defined]  # noqa: SLF001
+
+    def _arrive(self, at: int, gradients: Sequence[Tensor | None]) -> None:
+        if (gradient := gradients[0]) is not None and gradient.is_sparse:
+            self._sparse.note(self._parameters[at], gradient)
+        if self._reported is None:
+            return
+        if at in self._reported:
+            raise MisconfigurationException(
+                f"A parameter of shape {tuple(self._parameters[at].shape)} got a gradient after "
+                "ddp had sent it, from a backward pass inside the backward pass. Leave "
+                "find_unused_parameters on, or pass use_reentrant=False to checkpoint."
+            )
+        self._reported.add(at)
+
+    def _fix_buckets(self) -> None:
+        """DDP forms its buckets after a first pass, in the order in which gradients came.
+
+        A throwaway pass in a fixed order makes a resumed run round as an unbroken one does.
+        """
+        with gradients_set_aside(self._parameters):
+            self.begin()
+            self.finish()
+        self.ddp.reducer._rebuild_buckets()  # noqa: SLF001
+
+
+@contextlib.contextmanager
+def trainable(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+    """Thaw the parameters for a moment, because torch puts no hook on a frozen one."""
+    frozen = [each.requires_grad_() for each in parameters if not each.requires_grad]
+    try:
+        yield
+    finally:
+        for each in frozen:
+            each.requires_grad_(False)
+
+
+@contextlib.contextmanager
+def gradients_set_aside(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+    """Whatever gradients arise inside are dropped."""
+    before = [each.grad for each in parameters]
+    for each in parameters:
+        each.grad = None
+    try:
+        yield
+    finally:
+        for each, gradient in zip(parameters, before, strict=True):
+            each.grad = gradient

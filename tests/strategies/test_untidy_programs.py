@@ -1,0 +1,478 @@
+"""Programs that are less tidy than a tutorial. One launch of two ranks runs them all.
+
+Most are written for any number of ranks: a rank takes its rows of each batch, so that one process
+gives the answer to compare with.
+"""
+
+import copy
+import functools
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.processes import torchrun
+from tests.support.training import assert_same, sgd
+from torchbay import Engine, MisconfigurationException
+from torchbay.strategies import DDP
+
+RANKS = 2
+PLAIN = DDP(find_unused_parameters=False, bucket_cap_mb=1e-4)
+SAME_AS_ONE, OTHERS = {}, {}
+
+
+def program(table, *strategies):
+    def add(function):
+        for at, strategy in enumerate(strategies or ["ddp"]):
+            table[f"{function.__name__}-{at}"] = function, strategy
+        return function
+
+    return add
+
+
+def batches(worker, steps=3):
+    generator = torch.Generator().manual_seed(3)
+    return [
+        each.chunk(worker.world_size)[worker.rank]
+        for each in torch.randn(steps, 8, 4, generator=generator)
+    ]
+
+
+def mlp(*middle):
+    return nn.Sequential(nn.Linear(4, 4), *middle, nn.Tanh(), nn.Linear(4, 4))
+
+
+def train(worker, model, optimizer, loss=None, steps=3):
+    for batch in batches(worker, steps):
+        worker.backward(loss(batch) if loss else model(batch).square().mean())
+        worker.step(optimizer)
+        optimizer.zero_grad()
+    return worker.state_dict(model)
+
+
+def messages(function):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = function()
+    return result, " ".join(str(each.message) for each in caught)
+
+
+def refusal(function):
+    with pytest.raises(MisconfigurationException) as caught:
+        function()
+    return str(caught.value)
+
+
+@program(SAME_AS_ONE, "ddp", PLAIN)
+def clipping_after_a_direct_backward(worker):
+    model = worker.prepare(nn.ModuleList([mlp(), mlp()]))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for batch in batches(worker):
+        model[0](batch).square().mean().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
+@program(SAME_AS_ONE, "ddp", PLAIN)
+def layers_added_and_replaced(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+    train(worker, model, optimizer)
+    model[0] = nn.Linear(4, 4)  # With no second prepare.
+    optimizer.add_param_group({"params": model[0].parameters()})
+    train(worker, model, optimizer)
+    torch.manual_seed(worker.rank)
+    model.extend([nn.BatchNorm1d(4), nn.Linear(4, 2)])
+    _, optimizer = worker.prepare(model, sgd, sync_batchnorm=True)
+    return train(worker, model, optimizer)
+
+
+def mask_first_row(parameter):
+    parameter.grad[0] = 0
+
+
+@program(SAME_AS_ONE, "ddp", PLAIN)
+def gradient_hooks(worker):
+    model, optimizer = worker.prepare(nn.ModuleList([mlp(), mlp()]), sgd)
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient * 2)
+        parameter.register_post_accumulate_grad_hook(mask_first_row)
+    return train(worker, model, optimizer, lambda batch: model[0](batch).square().mean())
+
+
+@program(SAME_AS_ONE, "ddp", PLAIN)
+def a_round_trip_through_another_type_on_one_rank(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+    train(worker, model, optimizer)
+    if worker.is_main:
+        model.double().float()
+    return train(worker, model, optimizer)
+
+
+@program(SAME_AS_ONE)
+def a_gan(worker):
+    generator, first = worker.prepare(mlp(nn.BatchNorm1d(4)), sgd, sync_batchnorm=True)
+    critic, second = worker.prepare(mlp(), sgd)
+    for batch in batches(worker):
+        fake = generator(batch)
+        second.zero_grad()
+        worker.backward((critic(fake.detach()) - critic(batch)).mean())
+        worker.step(second)
+        critic.requires_grad_(False)
+        first.zero_grad()
+        worker.backward(-critic(fake).mean())
+        worker.step(first)
+        critic.requires_grad_(True)
+    return nn.ModuleList([generator, critic]).state_dict()
+
+
+@program(SAME_AS_ONE, "ddp", "fsdp")
+def one_optimizer_over_two_models(worker):
+    first = worker.prepare(mlp())
+    second, optimizer = worker.prepare(mlp(), lambda own: sgd([*own, *first.parameters()]))
+    both = nn.Sequential(first, second)
+    return train(worker, both, optimizer)
+
+
+@program(SAME_AS_ONE, "ddp", PLAIN, "fsdp")
+def a_contrastive_loss(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+
+    def loss(batch):
+        sides = worker.all_gather({"left": model(batch), "right": [model(batch.flip(1)).double()]})
+        left = torch.cat([each["left"] for each in sides])
+        right = torch.cat([each["right"][0] for each in sides]).float()
+        return nn.functional.cross_entropy(left @ right.T, torch.arange(len(left)))
+
+    return train(worker, model, optimizer, loss)
+
+
+@program(SAME_AS_ONE)
+def gathering_from_a_rank_with_no_gradient(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+    rows = torch.arange(12.0).view(3, 4) / 12
+
+    def loss(batch):
+        parts = [model(rows[:2]), rows[2:]]
+        gathered = worker.all_gather(parts[worker.rank]) if worker.world_size > 1 else parts
+        return torch.cat(gathered).sum(0).square().mean()
+
+    return train(worker, model, optimizer, loss)
+
+
+@program(SAME_AS_ONE, DDP(bucket_cap_mb=1e-4), PLAIN)
+def a_collective_in_a_hook_beside_a_branch(worker):
+    model, optimizer = worker.prepare(nn.ModuleList([mlp(), mlp(), mlp()]), sgd)
+
+    def loss(batch):
+        hidden = model[0](batch)
+        hidden.register_hook(lambda own: own * worker.all_reduce(torch.ones(16)).mean())
+        heads = [worker.rank] if worker.world_size > 1 else [0, 1]
+        parts = zip(heads, hidden.chunk(len(heads)), strict=True)
+        return sum(model[1 + head](part).square().mean() for head, part in parts) / len(heads)
+
+    return train(worker, model, optimizer, loss)
+
+
+@program(SAME_AS_ONE, "ddp", PLAIN)
+def sparse_adam(worker):
+    model = worker.prepare(nn.Embedding(9, 4, sparse=True))
+    optimizer = torch.optim.SparseAdam(model.parameters(), 0.1)
+    # Row 1 comes back with a gradient of zero, and still moves by its momentum.
+    for step, words in enumerate(torch.tensor([[0, 1, 2, 3], [4, 5, 0, 1], [6, 6, 7, 2]])):
+        for own in words.chunk(worker.world_size)[worker.rank].chunk(2):
+            mask = (own != 1) | (step == 0)
+            worker.backward((model(own).square().sum(1) * mask).mean())
+        worker.step(optimizer)
+        optimizer.zero_grad(set_to_none=step == 0)
+    return model.state_dict()
+
+
+@program(SAME_AS_ONE)
+def lbfgs_with_a_line_search(worker):
+    model = worker.prepare(nn.Linear(4, 1).double())
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4, line_search_fn="strong_wolfe")
+    (batch,) = batches(worker, 1)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (model(batch.double()) - 1).pow(4).mean()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    return model.state_dict()
+
+
+@program(SAME_AS_ONE)
+def a_step_straight_after_no_sync(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+    for batch in batches(worker):
+        with worker.no_sync(model):
+            worker.backward(model(batch).square().mean())
+        optimizer.zero_grad()
+        with worker.no_sync(model):
+            worker.backward(model[0](batch).square().mean())
+        optimizer.step()
+    return model.state_dict()
+
+
+@program(SAME_AS_ONE, "ddp", PLAIN)
+def a_backward_pass_that_fails_on_every_rank(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+    hidden = model[0](torch.ones(1, 4))
+    hidden.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        worker.backward(model[2](hidden).sum())
+    optimizer.zero_grad()
+    return train(worker, model, optimizer)
+
+
+@program(SAME_AS_ONE)
+def a_gradient_penalty_through_synced_batch_norm(worker):
+    model, optimizer = worker.prepare(mlp(nn.BatchNorm1d(4)), sgd, sync_batchnorm=True)
+
+    def loss(batch):
+        scores = model(batch.requires_grad_())
+        (slope,) = torch.autograd.grad(scores.square().sum(), batch, create_graph=True)
+        return slope.square().mean()
+
+    return train(worker, model, optimizer, loss)
+
+
+class Buffered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+        self.register_buffer("table", torch.arange(2.0))
+        self.register_buffer("cache", torch.zeros(1), persistent=False)
+        self.register_buffer("late", None)
+        self.register_buffer("scale", torch.rand(4))
+        self.register_buffer("expanded", torch.rand(1).expand(4))
+        self.register_buffer("sparse", torch.rand(4).diag().to_sparse())
+        self.register_buffer("csr", torch.rand(4).diag().to_sparse_csr())
+        self.register_buffer("strided", torch.rand(4, 4).T[::2])
+        for dtype in (torch.bool, torch.int16, torch.uint16, torch.complex64, torch.float8_e5m2):
+            self.register_buffer(str(dtype)[6:] + "s", (torch.rand(3) * 2).floor().to(dtype))
+
+    def forward(self, x, length):
+        if length > len(self.table):
+            self.table = torch.arange(float(length))
+        self.cache, self.late = torch.tensor([float(length)]), x.mean().detach()
+        return self.layer(x * self.scale) * self.table[length - 1]
+
+
+@program(OTHERS, "ddp", "fsdp")
+def buffers(worker):
+    torch.manual_seed(worker.rank)
+    model, optimizer = worker.prepare(messages(Buffered)[0], sgd)
+    train(worker, model, optimizer, lambda batch: model(batch, 3 + 4 * worker.rank).mean())
+    return {name: each.to_dense().tolist() for name, each in model.named_buffers()}
+
+
+@program(OTHERS)
+def late_layers_that_differ(worker):
+    model, optimizer = worker.prepare(mlp().requires_grad_(False), sgd)
+    torch.manual_seed(worker.rank)
+    model.append(nn.Linear(4, 4))
+    optimizer.add_param_group({"params": model[-1].parameters()})
+    model(batches(worker)[0]).mean().backward()
+    return model.state_dict(), messages(optimizer.step)[1]
+
+
+@program(OTHERS)
+def a_parameter_outside_every_model(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+    scale = nn.Parameter(torch.ones(3, 1, 1))
+    if worker.is_main:  # An optimizer of one rank's own makes no collective.
+        scale.sum().backward()
+        sgd([scale]).step()
+    optimizer.add_param_group({"params": [scale]})
+    return messages(lambda: train(worker, model, optimizer, lambda x: (model(x) * scale).mean()))[1]
+
+
+@program(OTHERS)
+def refusals(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+    if worker.is_main:
+        unequal = refusal(model(torch.ones(4)).sum().backward)
+    else:
+        unequal = refusal(optimizer.step)
+    pair = [worker.all_gather(torch.ones(1, requires_grad=True)) for _ in range(2)]
+    crossed = refusal(sum(pair[worker.rank]).backward)
+    norms = worker.prepare(nn.Sequential(nn.BatchNorm1d(4), nn.BatchNorm1d(4)), sync_batchnorm=True)
+    layers = refusal(lambda: norms[worker.rank](torch.ones(2, 4)))
+    model[0].bias.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    return unequal, crossed, layers, refusal(lambda: worker.backward(model(torch.ones(4)).sum()))
+
+
+@program(OTHERS, PLAIN)
+def reentrant_on_the_plain_path(worker):
+    model, hidden = worker.prepare(mlp()), torch.ones(4, requires_grad=True)
+    for _ in range(2):
+        hidden = checkpoint(model, hidden, use_reentrant=True)
+    return refusal(lambda: worker.backward(hidden.sum()))
+
+
+@program(OTHERS, "fsdp")
+def a_layer_added_under_fsdp(worker):
+    model = worker.prepare(mlp())
+    return refusal(lambda: worker.prepare(model.append(nn.Linear(4, 4))))
+
+
+@program(OTHERS)
+def a_filler_leaves_no_trace(worker):
+    model = worker.prepare(nn.ModuleList([mlp(), mlp()]))
+    loader = worker.prepare_loader([torch.ones(1, 4)] * (2 - worker.rank))
+    for batch in loader:
+        model.zero_grad()
+        loss = model[worker.rank](batch).mean()
+        worker.backward(loss / loader.samples, weight=loader.weight)
+    gradients = [each[0].weight.grad for each in model]
+    for batch in loader:
+        gathered = torch.cat(worker.all_gather(model[0](batch))).mean()
+        _, said = messages(functools.partial(worker.backward, gathered))
+    return gradients, said
+
+
+EVENTS = []
+
+
+def noting_hook(group, bucket):
+    EVENTS.append("bucket")
+    return default_hooks.allreduce_hook(group, bucket)
+
+
+@program(OTHERS, DDP(bucket_cap_mb=0.5, comm_hook=noting_hook))
+def overlap(worker):
+    model = worker.prepare(nn.ModuleList(nn.Linear(512, 512) for _ in range(4)))
+    seen = {}
+    for name in ("plain", "checkpointed"):
+        EVENTS.clear()
+        model.zero_grad()
+        hidden = model[0](torch.ones(512) + worker.rank)
+        hidden.register_hook(lambda _: EVENTS.append("first layer"))
+        block = nn.Sequential(model[1], model[2])  # The last layer is unused.
+        hidden = block(hidden) if name == "plain" else checkpoint(block, hidden, use_reentrant=True)
+        worker.backward(hidden.mean())
+        seen[name] = list(EVENTS), copy.deepcopy([each.grad for each in model.parameters()])
+    return seen
+
+
+@program(OTHERS, DDP(find_unused_parameters=False, bucket_cap_mb=1), "ddp")
+def compiled_graphs(worker):
+    graphs = []
+    torch.compiler.reset()
+    model = worker.prepare(nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))))
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    worker.backward(compiled(torch.ones(512) + worker.rank).mean())
+    return len(graphs), model[0].weight.grad
+
+
+@program(
+    OTHERS,
+    "ddp",
+    DDP(comm_hook=default_hooks.fp16_compress_hook),
+    DDP(comm_hook=powerSGD_hook.powerSGD_hook, comm_state=powerSGD_hook.PowerSGDState),
+)
+def hooked(worker):
+    model, optimizer = worker.prepare(nn.ModuleList([mlp(), mlp()]), torch.optim.AdamW)
+    return train(worker, model, optimizer, lambda batch: model[0](batch).square().mean())
+
+
+@program(OTHERS)
+def bytes_kept_by_synced_batch_norm(worker):
+    norm, kept = worker.prepare(nn.BatchNorm2d(8), sync_batchnorm=True), []
+    batch = torch.randn(4, 8, 16, 16, dtype=torch.bfloat16, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: kept.append(t.nbytes) or t, lambda t: t
+    ):
+        result = norm(batch)
+    return sum(kept) / batch.nbytes, result.dtype
+
+
+def rank(folder):
+    warnings.simplefilter("error")
+    return {
+        name: Engine(accelerator="cpu", strategy=strategy, timeout=60).spawn(function)[0]
+        for name, (function, strategy) in (SAME_AS_ONE | OTHERS).items()
+    }
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    by_rank = torchrun(f"{__name__}:rank", tmp_path_factory.mktemp("ddp"), nodes=1, per_node=RANKS)
+    return {name: [each[name] for each in by_rank] for name in by_rank[0]}
+
+
+@pytest.mark.parametrize("name", SAME_AS_ONE)
+def test_the_weights_are_those_of_one_process(seen, name):
+    (wanted,) = Engine(accelerator="cpu").spawn(SAME_AS_ONE[name][0])
+    assert_same(seen[name][0], wanted, 1e-5)
+    assert_same(*seen[name])
+
+
+@pytest.mark.parametrize("name", ["buffers-0", "buffers-1"])
+def test_buffers_of_any_kind_follow_rank_0_and_caches_stay_each_ranks_own(seen, name):
+    first, second = seen[name]
+    assert [(len(each["table"]), each["cache"]) for each in (first, second)] == [(3, [3]), (7, [7])]
+    assert {key for key in first if first[key] != second[key]} == {"table", "cache"}
+
+
+def test_a_late_layer_is_made_equal_and_the_user_is_told(seen):
+    (first, said), (second, _) = seen["late_layers_that_differ-0"]
+    assert_same(first, second)
+    assert "other values on each rank" in said
+    assert "after any clipping of your own" in said
+
+
+def test_a_parameter_that_nothing_averages_is_named(seen):
+    assert all("shape (3, 1, 1)" in each for each in seen["a_parameter_outside_every_model-0"])
+
+
+def test_what_cannot_be_right_is_refused_on_every_rank(seen):
+    for unequal, crossed, layers, early in seen["refusals-0"]:
+        assert "more backward passes" in unequal
+        assert "backpropagates through all_gather number" in crossed
+        assert "different batch norm layers" in layers
+        assert "inside the backward pass" in early
+    assert all("use_reentrant=False" in each for each in seen["reentrant_on_the_plain_path-0"])
+    assert all("3.weight" in each for each in seen["a_layer_added_under_fsdp-0"])
+
+
+def test_a_repeated_batch_gives_no_gradient_even_if_its_loss_is_not_finite(seen):
+    for (used, unused), _ in seen["a_filler_leaves_no_trace-0"]:
+        assert used.isfinite().all()
+        assert unused is None
+    assert ["repeats a batch" in said for _, said in seen["a_filler_leaves_no_trace-0"]] == [0, 1]
+
+
+def test_buckets_travel_during_the_pass_or_after_it_with_the_same_bits(seen):
+    plain, checkpointed = seen["overlap-0"][0].values()
+    assert plain[0].index("first layer") >= 2
+    assert checkpointed[0].index("first layer") == 0
+    assert len(plain[0]) == len(checkpointed[0]) > 4
+    torch.testing.assert_close(plain[1], checkpointed[1], rtol=0, atol=0)
+
+
+def test_the_plain_path_splits_a_compiled_graph_at_its_buckets(seen):
+    (split, first), (whole, second) = seen["compiled_graphs-0"][1], seen["compiled_graphs-1"][0]
+    assert split > whole == 1
+    torch.testing.assert_close(first, second)
+
+
+def test_torchs_communication_hooks_run_and_leave_unused_parameters_alone(seen):
+    exact, halved, low_rank = (seen[f"hooked-{at}"][0] for at in range(3))
+    assert_same(halved, exact, 1e-4)
+    assert_same(low_rank, exact, 1e-6)
+    assert not torch.equal(halved["0.0.weight"], exact["0.0.weight"])
+    assert torch.equal(halved["1.0.weight"], exact["1.0.weight"])
+
+
+def test_synced_batch_norm_keeps_little_more_than_its_input(seen):
+    share, dtype = seen["bytes_kept_by_synced_batch_norm-0"][0]
+    assert (share, dtype) == (pytest.approx(1, abs=0.02), torch.bfloat16)
