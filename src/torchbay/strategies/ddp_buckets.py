@@ -70,7 +70,9 @@ class GradientBuckets:
             self._report([at for at in reversed(range(count)) if at not in reported])
         self._reported = None
         is_used = [each.grad is not None for each in self._parameters]
-        marks = self._all_used if all(is_used) else self._all_used.new_tensor(is_used)
+        marks = self._all_used
+        if not all(is_used):
+            marks = torch.tensor(is_used, dtype=marks.dtype, device=marks.device)
         # The reducer finishes at the end of the backward pass that completes its last bucket.
         torch.autograd.backward(self._marks, torch.zeros_like(marks) if self._is_lossy else marks)
         shares, self._marks.grad = self._marks.grad, None
