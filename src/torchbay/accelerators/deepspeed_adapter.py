@@ -110,8 +110,8 @@ class Adapter(DeepSpeedAccelerator):
         )
         self._torch_pins_host_memory = bool(hooks.pinned_transfers and hooks.pinned_transfers())
         # DeepSpeed takes the bare name both for a device type and for the current device. On a
-        # device written in Python, torch reads it as device 0.
-        is_current = torch.empty(0, device=device.type).device == device
+        # device written in Python, `Tensor.to` reads it as device 0.
+        is_current = torch.empty(0).to(device.type).device == device
         self._bare_name = device.type if is_current or device.type == "cpu" else str(device)
 
     # The device
