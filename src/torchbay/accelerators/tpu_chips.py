@@ -14,6 +14,10 @@ _DEVICES_PER_CHIP = {"0x0027": 2} | dict.fromkeys(
 
 
 def count_tpu_devices() -> int:
+    return sum(devices_per_chip())
+
+
+def devices_per_chip() -> list[int]:
     models = [
         vendor.with_name("device").read_text().strip()
         for vendor in PCI_DEVICES.glob("*/vendor")
@@ -22,4 +26,4 @@ def count_tpu_devices() -> int:
     chips = [_DEVICES_PER_CHIP[model] for model in models if model in _DEVICES_PER_CHIP]
     if visible := os.environ.get(VISIBILITY):
         chips = chips[: len(visible.split(","))]
-    return sum(chips)
+    return chips

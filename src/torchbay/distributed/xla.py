@@ -1,4 +1,4 @@
-"""The processes of ``torch_xla.launch``, which talk through XLA's own collectives."""
+"""The processes of ``xla_ddp``, which talk through XLA's own collectives."""
 
 from collections.abc import Sequence
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import os
 import pickle
 import shutil
@@ -11,25 +10,48 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
 import attrs
 
 from torchbay.core.messages import describe_error
 from torchbay.errors import WorkerError
+from torchbay.launch.relay import WorkerEnd
 from torchbay.launch.termination import Terminated
+
+if TYPE_CHECKING:
+    import torch
 
 
 @attrs.frozen
 class WorkerArgs:
-    """What a process is told first, ahead of the packed task."""
+    """What a process is told first, ahead of its tasks."""
 
     rank: int
     folder: str
     argv: list[str]
-    #: The module that gives torch the device's kind, which unpickling may need.
-    provider: str | None
+    #: File descriptors: one that closes when the caller dies, the relay's, and the arena's.
+    lifeline: int
+    relay: int
+    arena: int
+    #: Whether it waits for further tasks after the first.
+    is_server: bool
+
+
+@attrs.frozen
+class Child:
+    """What a task is given."""
+
+    rank: int
+    #: A folder that the run's workers share.
+    folder: str
+    #: Tells the caller of an error at once, ahead of any clean-up.
+    report: Callable[[BaseException], None]
+    #: To be called with the worker's device, once that is set up.
+    settle_on: "Callable[[torch.device], None]"
 
 
 @attrs.frozen
@@ -39,11 +61,13 @@ class Failure:
     account: str
     #: When it happened. A death counts as earliest, because it makes peers raise.
     time: float = 0.0
+    #: Whether it only did what SIGTERM asked.
+    is_termination: bool = False
 
     @classmethod
     def of(cls, rank: int, error: BaseException) -> "Failure":
         if isinstance(error, Terminated):
-            return cls(rank, "was ended by SIGTERM", time.time())
+            return cls(rank, "was ended by SIGTERM", time.time(), is_termination=True)
         trace = "".join(traceback.format_exception(error))
         return cls(rank, f"raised {describe_error(error)}\n\n{trace}", time.time())
 
@@ -53,55 +77,63 @@ class Failure:
 
 
 def main(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
     parent = Connection(descriptor)
     try:
         args: WorkerArgs = parent.recv()
         packed = parent.recv_bytes()
     except (EOFError, OSError):
         sys.exit(1)  # The parent has gone, so there is nobody to tell.
-    threading.Thread(target=_end_with, args=(parent, args.folder), daemon=True).start()
+    for each in (descriptor, args.lifeline, args.arena):
+        os.set_inheritable(each, False)
+    threading.Thread(target=_end_with_parent, args=(args,), daemon=True).start()
     signal.signal(signal.SIGTERM, _terminate)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = args.argv
     reported: list[BaseException] = []
 
-    def report(error: BaseException | Failure) -> None:
+    def report(error: BaseException) -> None:
         if not reported:
-            failure = error if isinstance(error, Failure) else Failure.of(args.rank, error)
-            reported.append(failure.as_error())
+            reported.append(error)
             # The parent is about to interrupt all workers, and this one must reach its teardown.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-            parent.send_bytes(pickle.dumps(failure))
+            _flush()
+            parent.send(Failure.of(args.rank, error))
 
     try:
         # Imports make a great many objects that never die, and scanning them slows the start.
         gc.disable()
-        from torchbay.distributed.serialization import pack, unpack
+        from torchbay.launch.arrival import Receiver
+        from torchbay.launch.pickling import pack
 
-        if args.provider:
-            importlib.import_module(args.provider)
-        task = unpack(packed)
-        del packed
-        gc.freeze()
-        gc.enable()
-        result = pack("The worker's result", task(args, report))
-        parent.send_bytes(pickle.dumps(None))
-        parent.send_bytes(result)
+        relay = WorkerEnd(args.relay, Path(args.folder, f"relay-{args.rank}"))
+        receiver = Receiver(relay, args.arena)
+        child = Child(args.rank, args.folder, report, receiver.settle_on)
+        while packed:
+            task = receiver.unpack(pickle.loads(packed))
+            del packed
+            gc.freeze()
+            gc.enable()
+            result = pack("The worker's result", task(child))
+            _flush()
+            parent.send(result)
+            packed = parent.recv_bytes() if args.is_server else b""
     except BaseException as error:  # noqa: BLE001 - it is sent to the parent, which raises it
         report(error)
-        sys.stdout.flush()
-        sys.stderr.flush()
+        _flush()
         os._exit(1)  # An orderly exit could wait for ever on a collective.
+
+
+def _flush() -> None:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):  # Its reader has gone, or it is closed.
+            stream.flush()
 
 
 def _terminate(number: int, frame: object) -> NoReturn:
     raise Terminated
 
 
-def _end_with(parent: Connection, folder: str) -> None:
-    """The parent sends nothing more, so reading returns only when it has died."""
-    with contextlib.suppress(EOFError, OSError):
-        os.read(parent.fileno(), 1)
-    shutil.rmtree(folder, ignore_errors=True)
+def _end_with_parent(args: WorkerArgs) -> None:
+    os.read(args.lifeline, 1)  # Nothing is ever written, so this returns when the parent is gone.
+    shutil.rmtree(args.folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)  # This process leads a group that holds only its own children.

@@ -9,17 +9,14 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import attrs
 import torch
-import torch.distributed as dist
 
-from torchbay.accelerators.device_modules import select
 from torchbay.core.messages import warn
 from torchbay.distributed.groups import join, require_backend
 from torchbay.errors import MisconfigurationException
-from torchbay.launch.clusters import Cluster, detect_cluster
+from torchbay.launch.clusters import Cluster
 from torchbay.launch.config import LaunchConfig, Process
-from torchbay.launch.rendezvous import PATIENCE_SECONDS, Meeting, meet
+from torchbay.launch.rendezvous import Meeting, meet
 from torchbay.selection.backend import Backend
 from torchbay.selection.grammar import parse_request
 from torchbay.selection.placement import Placement, place
@@ -106,7 +103,7 @@ def run_in_cluster(config: LaunchConfig, cluster: Cluster, task: Callable[[Proce
             print(f"Rank {cluster.rank} failed:\n{trace}", end="", file=sys.stderr, flush=True)
             watchdog.start()
 
-    added = _export(cluster, meeting)
+    added = export_variables(cluster, meeting)
     try:
         return task(Process(device, connect, on_failure))
     finally:
@@ -115,58 +112,7 @@ def run_in_cluster(config: LaunchConfig, cluster: Cluster, task: Callable[[Proce
             os.environ.pop(name, None)
 
 
-@attrs.frozen
-class Joined:
-    """This process, with its device selected and its job joined."""
-
-    placement: Placement
-    device: torch.device
-    rank: int = 0
-    local_rank: int = 0
-    size: int = 1
-
-
-def join_job(
-    accelerator: object,
-    to_devices: Callable[[Placement], Sequence[torch.device]],
-    *,
-    devices: object = "auto",
-    registry: object = None,
-    timeout: float = PATIENCE_SECONDS,
-) -> Joined:
-    """Set up this process's device and, in a job of several, torch's default group.
-
-    This is for frameworks that run their own loop, so nothing is undone afterwards. The variables
-    that torchrun would have set are set. A default group that exists already is kept, and a
-    new one takes tensors on the host as well.
-    """
-    cluster = detect_cluster()
-    placement = place_in(cluster, accelerator, devices, registry)
-    backend, found = Backend(placement.name, placement.accelerator), to_devices(placement)
-    set_up = backend.hooks.setup_environment or select
-    if cluster is None or cluster.size == 1:
-        set_up(found[0])
-        return Joined(placement, found[0])
-    require_backend(backend, found[0])
-    meeting = meet(cluster, timeout)
-    _export(cluster, meeting)
-    device, local_rank = own_device(found, meeting.local_rank), meeting.local_rank
-    set_up(device)
-    if not dist.is_initialized():
-        join(
-            backend,
-            device,
-            meeting.store,
-            rank=cluster.rank,
-            local_rank=local_rank,
-            size=cluster.size,
-            timeout=timeout,
-            host_tensors=True,
-        )
-    return Joined(placement, device, cluster.rank, local_rank, cluster.size)
-
-
-def _export(cluster: Cluster, meeting: Meeting) -> list[str]:
+def export_variables(cluster: Cluster, meeting: Meeting) -> list[str]:
     """Add those of torchrun's variables that are absent. Vendors' code and DeepSpeed read them."""
     values: dict[str, object] = {
         "RANK": cluster.rank,

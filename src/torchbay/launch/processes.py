@@ -8,26 +8,36 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
+import math
 import multiprocessing.connection
 import os
+import pickle
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeVar
+
+from typing_extensions import Self
 
 from torchbay.accelerators.vendor import provider_of
-from torchbay.distributed.serialization import pack, unpack
-from torchbay.errors import MisconfigurationException
-from torchbay.launch.child import Failure, WorkerArgs
+from torchbay.errors import MisconfigurationException, WorkerError
+from torchbay.launch import arrival, module_state, pickling
+from torchbay.launch.child import Child, Failure, WorkerArgs
 from torchbay.launch.config import LaunchConfig
+from torchbay.launch.memory import open_arena
+from torchbay.launch.output import Outlet
+from torchbay.launch.relay import CallerEnd
 from torchbay.launch.termination import DeferredTermination
 
 R = TypeVar("R")
 
-Report: TypeAlias = Callable[[BaseException | Failure], None]
+#: Set in the workers of a Jupyter kernel, whose standard error is shown but is no terminal.
+NOTEBOOK = "TORCHBAY_NOTEBOOK"
 
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -44,118 +54,211 @@ class ProcessInUseError(MisconfigurationException):
 
 
 def run_processes(
-    config: LaunchConfig,
-    task: Callable[[WorkerArgs, Report], R],
-    environments: Sequence[Mapping[str, str]],
+    config: LaunchConfig, task: Callable[[Child], R], environments: Sequence[Mapping[str, str]]
 ) -> list[R]:
     """Run `task` in a new process for each environment, and return the results by rank."""
-    if os.name != "posix":
-        raise MisconfigurationException(
-            f"Starting {len(environments)} workers needs Linux or macOS. "
-            "Use one device, or torchrun."
-        )
-    # The backend goes first: its import may create the kind of device that the rest names.
-    packed = pack("The run's backend, function or data", config.backend, task)
     provider = provider_of(config.devices[0].type)
-    children: list[_Child] = []
-    with (
-        DeferredTermination() as termination,
-        tempfile.TemporaryDirectory(prefix="torchbay-") as folder,
-    ):
-        try:
-            children.extend(_Child(*each) for each in enumerate(environments))
-            for child in children:
-                child.send(WorkerArgs(child.rank, folder, sys.argv, provider), packed)
-            del packed
-            _supervise(children, termination, config.grace_seconds)
-        finally:
-            _end(children)
-    return [unpack(child.result or b"") for child in children]
+    imports = [provider] if provider else []
+    with DeferredTermination() as termination, Pool(environments, imports) as pool:
+        # The backend goes first: its import may create the kind of device that the rest names.
+        pool.send("The run's backend, function or data", task, first=config.backend)
+        pool.wait(lambda: termination.is_requested)
+        if termination.is_requested:
+            pool.terminate(config.grace_seconds)
+        else:
+            pool.join(_EXIT_SECONDS)
+    return pool.results()
 
 
-class _Child:
-    def __init__(self, rank: int, environment: Mapping[str, str]) -> None:
-        self.rank = rank
-        self.result: bytes | None = None
+class Pool:
+    """Workers, which start when they are sent their first task and are gone after `close`."""
+
+    def __init__(
+        self,
+        environments: Sequence[Mapping[str, str]],
+        imports: Sequence[str],
+        *,
+        is_server: bool = False,
+    ) -> None:
+        if os.name != "posix":
+            raise MisconfigurationException(
+                f"Starting {len(environments)} worker(s) needs Linux or macOS. "
+                "Use one device, or torchrun."
+            )
+        self._environments, self._imports, self._is_server = environments, imports, is_server
+        self._workers: list[_Worker] = []
+        self._outlet = Outlet()
+        self._resources = contextlib.ExitStack()
+        self._arena = self._resources.enter_context(open_arena())
+        self._answers = module_state.Answers(self._arena, {})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def send(self, what: str, task: Callable[[Child], object], first: object = None) -> None:
+        delivery, self._answers = arrival.prepare(what, first, task, self._imports, self._arena)
+        packed = pickle.dumps(delivery)
+        if not self._workers:
+            self._start()
+        for worker in self._workers:
+            worker.result = None
+            with contextlib.suppress(ConnectionError):  # It has died, which `look` reports.
+                worker.channel.send_bytes(packed)
+
+    def wait(self, should_stop: Callable[[], bool]) -> bool:
+        """Whether all have returned before `should_stop`. A failure raises `WorkerError`."""
+        self._poll_until(lambda: not self._pending or bool(self._failures) or should_stop())
+        if self._failures and not should_stop():
+            # The true cause may be heard second.
+            self._poll_until(lambda: not self._pending, _SETTLE_SECONDS)
+            raise self._error()
+        return not self._pending and not self._failures
+
+    def terminate(self, grace: float) -> None:
+        """Pass SIGTERM on, and raise if a worker fails at what it does about that."""
+        for worker in self._workers:
+            worker.process.send_signal(signal.SIGTERM)
+        self._poll_until(lambda: not self._pending or self._has_failed, grace)
+        if self._has_failed:
+            self._poll_until(lambda: not self._pending, _SETTLE_SECONDS)
+        if self._has_failed:
+            raise self._error()
+        if late := [worker.rank for worker in self._pending]:
+            logging.getLogger("torchbay").warning(
+                "The workers of rank %s are killed, %g seconds after SIGTERM.", late, grace
+            )
+        else:
+            self.join(grace)
+
+    def join(self, seconds: float) -> None:
+        self._poll_until(lambda: all(each.has_ended for each in self._workers), seconds, 0.005)
+
+    # Any: only the task knows what it returns.
+    def results(self) -> list[Any]:
+        return [pickling.load(each.result).values[0] for each in self._workers if each.result]
+
+    def close(self) -> None:
+        with self._resources:
+            try:
+                for worker in self._workers:
+                    worker.process.send_signal(signal.SIGINT)
+                self.join(_TEARDOWN_SECONDS)
+            finally:
+                for worker in self._workers:
+                    worker.kill()
+
+    def _start(self) -> None:
+        folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="torchbay-"))
+        lifeline, held = os.pipe()
+        for descriptor in (lifeline, held):
+            self._resources.callback(os.close, descriptor)
+        for rank, environment in enumerate(self._environments):
+            relay, theirs = socket.socketpair()
+            self._resources.enter_context(relay)
+            with theirs:
+                descriptors = lifeline, theirs.fileno(), self._arena.fileno()
+                args = WorkerArgs(rank, folder, sys.argv, *descriptors, self._is_server)
+                self._workers.append(_Worker(args, environment, CallerEnd(relay)))
+
+    @property
+    def _pending(self) -> list[_Worker]:
+        return [each for each in self._workers if each.result is None and each.failure is None]
+
+    @property
+    def _failures(self) -> list[Failure]:
+        """The earliest first."""
+        failures = (each.failure for each in self._workers if each.failure)
+        return sorted(failures, key=lambda failure: failure.time)
+
+    @property
+    def _has_failed(self) -> bool:
+        """A worker that ends on SIGTERM makes its peers raise, which is no failure."""
+        return bool(self._failures) and not self._failures[0].is_termination
+
+    def _error(self) -> WorkerError:
+        error = self._failures[0].as_error()
+        if finished := [each.rank for each in self._workers if each.result is not None]:
+            error.args = (f"{error}\n\nRanks that had returned by then: {finished}",)
+        return error
+
+    def _poll_until(
+        self, is_done: Callable[[], bool], seconds: float = math.inf, pause: float = _POLL_SECONDS
+    ) -> None:
+        deadline = time.monotonic() + seconds
+        while not is_done() and time.monotonic() < deadline:
+            relays = [each.relay.socket for each in self._workers if each.relay.is_open]
+            channels = [each.channel for each in self._pending]
+            multiprocessing.connection.wait([*relays, *channels], pause)
+            for worker in self._pending:
+                worker.look()
+            self._serve()
+        self._serve()
+
+    def _serve(self) -> None:
+        for worker in self._workers:
+            for message in worker.relay.messages() if worker.relay.is_open else ():
+                if isinstance(message, module_state.Question):
+                    worker.relay.answer(self._answers.to(message))
+                else:
+                    self._outlet.show(message, worker.rank)
+
+
+class _Worker:
+    def __init__(self, args: WorkerArgs, environment: Mapping[str, str], relay: CallerEnd) -> None:
+        self.rank, self.relay = args.rank, relay
+        self.result: pickling.Parcel | None = None
         self.failure: Failure | None = None
         self.channel, theirs = multiprocessing.Pipe()
         with theirs:
             paths = json.dumps([str(each) for each in sys.path])
-            flags = [f"-W{option}" for option in sys.warnoptions]
+            flags = ["-O"] * sys.flags.optimize + [f"-W{option}" for option in sys.warnoptions]
+            notebook = (
+                {NOTEBOOK: "1"} if type(sys.stderr).__module__.startswith("ipykernel") else {}
+            )
             self.process = subprocess.Popen(
                 [sys.executable, *flags, "-c", _BOOTSTRAP, paths, str(theirs.fileno())],
-                env={**os.environ, **environment},
-                pass_fds=[theirs.fileno()],
+                env={**os.environ, **notebook, **environment},
+                pass_fds=[theirs.fileno(), args.lifeline, args.relay, args.arena],
                 start_new_session=True,  # Its loader workers can then be ended with it.
             )
-
-    @property
-    def is_pending(self) -> bool:
-        return self.result is None and self.failure is None
-
-    def send(self, args: WorkerArgs, packed: bytes) -> None:
         with contextlib.suppress(ConnectionError):  # It has died, which `look` reports.
             self.channel.send(args)
-            self.channel.send_bytes(packed)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.process.poll() is not None
 
     def look(self) -> None:
         # The status matters too: the channel stays open while any child of the worker lives.
-        has_ended = self.process.poll() is not None
+        has_ended = self.has_ended
         try:
             if self.channel.poll():
-                self.failure = self.channel.recv()
-                self.result = None if self.failure else self.channel.recv_bytes()
+                outcome = self.channel.recv()
+                if isinstance(outcome, Failure):
+                    self.failure = outcome
+                else:
+                    self.result = outcome
                 return
         except (EOFError, OSError):
-            has_ended = _wait([self], _SETTLE_SECONDS)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_SETTLE_SECONDS)
+            has_ended = self.has_ended
         if has_ended:
-            self.failure = Failure(self.rank, _cause_of_death(self.process.returncode))
+            status = self.process.returncode
+            is_termination = status == -signal.SIGTERM
+            self.failure = Failure(self.rank, _cause_of_death(status), 0.0, is_termination)
 
-
-def _supervise(children: list[_Child], termination: DeferredTermination, grace: float) -> None:
-    deadline = None
-    while pending := [child for child in children if child.is_pending]:
-        multiprocessing.connection.wait([child.channel for child in pending], _POLL_SECONDS)
-        for child in pending:
-            child.look()
-        if termination.is_requested:
-            for child in children:
-                child.process.send_signal(signal.SIGTERM)
-            _wait(children, grace)
-            return
-        if deadline is None and any(child.failure for child in children):
-            deadline = time.monotonic() + _SETTLE_SECONDS  # The true cause may be heard second.
-        if deadline is not None and time.monotonic() > deadline:
-            break
-    if failures := [child.failure for child in children if child.failure]:
-        error = min(failures, key=lambda failure: failure.time).as_error()
-        if finished := [child.rank for child in children if child.result is not None]:
-            error.args = (f"{error}\n\nRanks that had returned by then: {finished}",)
-        raise error
-    _wait(children, _EXIT_SECONDS)
-
-
-def _end(children: list[_Child]) -> None:
-    try:
-        for child in children:
-            child.process.send_signal(signal.SIGINT)
-        _wait(children, _TEARDOWN_SECONDS)
-    finally:
-        for child in children:
+    def kill(self) -> None:
+        if not self.channel.closed:
             with contextlib.suppress(ProcessLookupError, PermissionError):  # The group is empty.
-                os.killpg(child.process.pid, signal.SIGKILL)
-            child.process.wait()
-            child.channel.close()
-
-
-def _wait(children: list[_Child], seconds: float) -> bool:
-    """Whether all ended in that time."""
-    deadline = time.monotonic() + seconds
-    while any(child.process.poll() is None for child in children):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.005)
-    return True
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            self.channel.close()
+            self.relay.is_open = False
+            self.failure = self.failure or Failure(self.rank, "was ended.")
 
 
 def _cause_of_death(status: int) -> str:

@@ -34,13 +34,12 @@ class Meeting:
 def meet(cluster: Cluster, timeout: float) -> Meeting:
     """Wait for all ranks, and point gloo at the network over which they are reached."""
     patience = max(timeout, PATIENCE_SECONDS)
-    own_group = dist.group.WORLD
-    if own_group is None:
+    if not dist.is_initialized():
         host, port = cluster.address()
         shared = _store(host, port, cluster.rank == 0, patience)
     else:
         host = os.environ.get("MASTER_ADDR") or cluster.default_host or ""
-        shared = own_group.get_group_store()
+        shared = dist.distributed_c10d._get_default_store()  # noqa: SLF001 - a Python group has none
     lobby = dist.PrefixStore(f"torchbay/{cluster.job_id}", shared)
     card = json.dumps([socket.gethostname(), routes.resolve(host)])
     try:

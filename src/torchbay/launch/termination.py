@@ -1,6 +1,8 @@
 """Putting off SIGTERM until there is a good moment to stop."""
 
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -38,3 +40,28 @@ class DeferredTermination:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.is_requested = True
+
+
+def _shield_fork() -> None:
+    """While SIGTERM is deferred, let a forked process obey only its parent's.
+
+    A scheduler signals a job's loader workers too, and the step that is being finished needs them.
+    """
+    handler = signal.getsignal(signal.SIGTERM)
+    if isinstance(getattr(handler, "__self__", None), DeferredTermination):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if sys.platform == "linux":
+            # Blocked and not handled, because a loader worker installs a handler of its own.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            threading.Thread(target=_obey_parent, daemon=True).start()
+
+
+def _obey_parent() -> None:
+    if sys.platform == "linux":
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid not in (os.getppid(), os.getpid()):
+            pass
+        os._exit(0)  # As a loader worker does. torch raises in its parent for any other status.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_shield_fork)

@@ -1,21 +1,17 @@
 """XLA's own two ways to start on several devices."""
 
 import functools
-import os
-import pickle
 from collections.abc import Callable
-from concurrent.futures.process import BrokenProcessPool
-from pathlib import Path
 from typing import TypeVar
 
+from torchbay.accelerators.tpu_chips import devices_per_chip
 from torchbay.accelerators.xla import runtime
-from torchbay.distributed.serialization import pack, unpack
 from torchbay.distributed.xla import XlaGroup
 from torchbay.errors import MisconfigurationException
-from torchbay.launch.child import Failure, WorkerArgs
+from torchbay.launch.child import Child
 from torchbay.launch.config import LaunchConfig, Process
-from torchbay.launch.local import TorchSettings
-from torchbay.launch.processes import ProcessInUseError, Report, run_processes
+from torchbay.launch.local import process_of
+from torchbay.launch.processes import ProcessInUseError, run_processes
 
 R = TypeVar("R")
 
@@ -28,7 +24,7 @@ def launch_spmd(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
         from torch_xla import _XLAC
 
         if not xr.is_spmd():
-            if _XLAC._xla_get_spmd_config_is_locked():
+            if _XLAC._xla_get_spmd_config_is_locked():  # noqa: SLF001 - it has no public form
                 return _launch_spmd_apart(config, task)
             xr.use_spmd()
         if (found := xr.global_runtime_device_count()) != count:
@@ -46,26 +42,31 @@ def _launch_spmd_apart(config: LaunchConfig, task: Callable[[Process], R]) -> li
             "strategy='xla_spmd' cannot start in a process that holds the chips without SPMD. "
             "Start a new process, or call torch_xla.runtime.use_spmd() before any other run."
         )
-    settings = TorchSettings.current()
 
-    def run(args: WorkerArgs, report: Report) -> list[R]:
-        settings.apply()
-        return launch_spmd(config, task)
+    def run(child: Child) -> list[R]:
+        def settled(process: Process) -> R:
+            return task(process_of(child, process.device, process.connect))
+
+        return launch_spmd(config, settled)
 
     return run_processes(config, run, [{}])[0]
 
 
 def launch_processes(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
-    """One process for each device, through ``torch_xla.launch``."""
+    """One process for each device, joined by XLA's runtime."""
     _refuse_cluster(config, "xla_ddp")
     if len(config.devices) > 1 and runtime() == "CPU":
         raise MisconfigurationException(
             f"strategy='xla_ddp' cannot run on {len(config.devices)} devices of XLA's CPU "
             "runtime, which has no collectives between them. Use strategy='xla_spmd'."
         )
-    # From a process of our own, because XLA launches nothing once its runtime has started.
-    run = functools.partial(_launch, config, task, TorchSettings.current())
-    return run_processes(config, run, [{}])[0]
+    if len(config.devices) > 1 and runtime() == "TPU" and max(devices_per_chip()) > 1:
+        raise MisconfigurationException(
+            "strategy='xla_ddp' needs one device for each process, but these chips have two, "
+            "whose threads would share one random state. Use strategy='xla_spmd'."
+        )
+    run = functools.partial(_run_rank, config, task)
+    return run_processes(config, run, [{}] * len(config.devices))
 
 
 def _refuse_cluster(config: LaunchConfig, strategy: str) -> None:
@@ -76,51 +77,14 @@ def _refuse_cluster(config: LaunchConfig, strategy: str) -> None:
         )
 
 
-def _launch(
-    config: LaunchConfig,
-    task: Callable[[Process], R],
-    settings: TorchSettings,
-    args: WorkerArgs,
-    report: Report,
-) -> list[R]:
+def _run_rank(config: LaunchConfig, task: Callable[[Process], R], child: Child) -> R:
+    # What torch_xla.launch does in each of its processes. That then calls the function in a
+    # thread, where SIGTERM cannot be handled, and makes loader workers start by spawn.
     import torch_xla
+    from torch_xla._internal import pjrt
 
-    # Outcomes come back in files, because `launch` drops them.
-    folder, is_single = Path(args.folder), len(config.devices) == 1
-    packed = pack("The run", config.backend, (config, task, settings))
-    try:
-        torch_xla.launch(_run_rank, (packed, folder), debug_single_process=is_single)
-    except (BrokenProcessPool, _RankError):
-        failures = [pickle.loads(each.read_bytes()) for each in folder.glob("*.failure")]
-        died = Failure(None, "of torch_xla.launch died without a report.")
-        report(min(failures, key=lambda each: each.time, default=died))
-        raise
-    by_rank = sorted(folder.glob("*.result"), key=lambda each: int(each.stem))
-    return [unpack(each.read_bytes()) for each in by_rank]
-
-
-class _RankError(Exception):
-    """The only rank has failed, and has left its report."""
-
-
-def _run_rank(index: int, packed: bytes, folder: Path) -> None:
-    import torch_xla
-    import torch_xla.runtime as xr
-
-    config, task, settings = unpack(packed)
-    settings.apply()
-    is_single = len(config.devices) == 1
-    try:
-        if not is_single and xr.addressable_device_count() > 1:
-            raise MisconfigurationException(
-                "strategy='xla_ddp' needs one device for each process, but these chips have two, "
-                "whose threads would share one random state. Use strategy='xla_spmd'."
-            )
-        device = config.devices[0] if is_single else torch_xla.device()
-        result = pack("The worker's result", task(Process(device, XlaGroup)))
-        (folder / f"{index}.result").write_bytes(result)
-    except Exception as error:
-        (folder / f"{index}.failure").write_bytes(pickle.dumps(Failure.of(index, error)))
-        if not is_single:
-            os._exit(1)  # Only a death makes `launch` end the peers, which would wait for ever.
-        raise _RankError from error
+    if len(config.devices) == 1:
+        pjrt.initialize_singleprocess()
+        return task(process_of(child, config.devices[0], XlaGroup))
+    pjrt.initialize_multiprocess(child.rank, len(config.devices))
+    return task(process_of(child, torch_xla.device(), XlaGroup))

@@ -46,7 +46,7 @@ class XlaSPMD:
 
 @attrs.frozen
 class XlaDDP:
-    """One process for each device, through ``torch_xla.launch``."""
+    """One process for each device, with XLA's own collectives."""
 
     def launch(self, config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
         return launch_processes(config, task)

@@ -1,0 +1,99 @@
+"""Unpacking a task in a worker, and making the worker look as the script left its own process."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import BinaryIO
+
+import attrs
+import torch
+
+from torchbay.launch import module_state, pickling, tensors
+from torchbay.launch.module_state import Variable
+from torchbay.launch.output import OutputSetup
+from torchbay.launch.pickling import Packer, Parcel
+from torchbay.launch.relay import WorkerEnd
+from torchbay.launch.sources import Finder, Source, own_sources
+from torchbay.launch.switches import TorchSettings
+
+
+@attrs.frozen
+class Delivery:
+    """A task, and all that it needs of the caller's process."""
+
+    imports: Sequence[str]
+    sources: dict[str, Source]
+    output: OutputSetup
+    default_device: str
+    #: Holds `first`, the task, torch's settings, and the modules' variables that the task shares.
+    parcel: Parcel
+
+
+def prepare(
+    what: str, first: object, task: object, imports: Sequence[str], arena: BinaryIO
+) -> tuple[Delivery, module_state.Answers]:
+    """In the caller. `first` is unpickled ahead of the task, after `imports`."""
+    sources = own_sources()
+    packer = Packer(what, arena)
+    for value in (first, task, TorchSettings.current()):
+        packer.add(value)
+    shared = module_state.shared_with(packer, list(sources))
+    packer.add(shared)
+    # torch.get_default_device() would start the device's runtime.
+    mode = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)  # noqa: SLF001
+    device = str(mode.device) if mode else "cpu"
+    delivery = Delivery(imports, sources, OutputSetup.current(), device, packer.finish())
+    return delivery, module_state.Answers(arena, shared)
+
+
+class Receiver:
+    """In the worker."""
+
+    def __init__(self, relay: WorkerEnd, arena: int) -> None:
+        self._relay, self._arena = relay, arena
+        self._finder = Finder(self._catch_up)
+        sys.meta_path.insert(0, self._finder)
+        self._shared: dict[Variable, object] = {}
+        self._strays: list[tensors.Stray] = []
+        self._default_device = "cpu"
+        self._device: torch.device | None = None
+
+    def unpack(self, delivery: Delivery) -> Callable[..., object]:
+        output, tell = delivery.output, self._relay.tell
+        self._finder.sources = delivery.sources
+        self._default_device = delivery.default_device
+        output.forward_streams(tell)
+        output.forward_logging(tell)  # So that basicConfig in an import opens no file again.
+        with self._finder.unwatched():  # A vendor's package looks after its own state.
+            for name in delivery.imports:
+                importlib.import_module(name)
+        with self._finder.importing():
+            loaded = pickling.load(delivery.parcel, self._arena)
+            task: Callable[..., object] = loaded.values[1]
+            settings, self._shared = loaded.values[2:]
+            self._strays += loaded.strays
+        settings.apply()
+        output.forward_logging(tell)
+        output.forward_warnings(tell)
+        return task
+
+    def settle_on(self, device: torch.device) -> None:
+        """Once the device is set up, put there what the script had on one of its kind."""
+        self._device = device
+        tensors.land(self._strays, device)
+        if (default := torch.device(self._default_device)).type != "cpu":
+            torch.set_default_device(device if default.type == device.type else default)
+
+    def _catch_up(self, modules: Sequence[str]) -> None:
+        answer = self._relay.ask(module_state.Question.about(modules, self._shared))
+        assert isinstance(answer, Parcel)
+        with self._finder.importing():
+            loaded = pickling.load(answer, self._arena, list(self._shared.values()).__getitem__)
+            shared = {each: value for each, value in self._shared.items() if each.module in modules}
+            for variable, value in (loaded.values[0] | shared).items():
+                variable.set(value)
+        self._strays += loaded.strays
+        if self._device is not None:
+            tensors.land(self._strays, self._device)

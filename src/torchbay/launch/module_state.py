@@ -1,0 +1,179 @@
+"""Values that the script changed in its own modules, which a worker imports afresh.
+
+Having imported some, a worker sends a digest of each of their variables. The caller answers with
+the values that differ, so the cost follows the modules that are really used.
+"""
+
+from __future__ import annotations
+
+import ast
+import enum
+import importlib
+import linecache
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from types import FunctionType, ModuleType
+from typing import BinaryIO
+
+import attrs
+
+from torchbay.core.messages import warn
+from torchbay.errors import MisconfigurationException
+from torchbay.launch.pickling import USE_TORCHRUN, Packer, Parcel, digest, pack
+from torchbay.launch.references import ATOMS
+from torchbay.launch.sources import is_own, namespace
+
+_PER_PROCESS = re.compile(r"""["'](LOCAL_)?(RANK|WORLD_SIZE)["']|\bgetpid\b""")
+
+
+@attrs.frozen
+class Variable:
+    module: str
+    #: The class or function that has it, if it is not the module's own.
+    holder: str | None
+    name: str
+
+    def __str__(self) -> str:
+        return ".".join(filter(None, (self.module, self.holder, self.name)))
+
+    def set(self, value: object) -> None:
+        module = sys.modules[self.module]
+        setattr(getattr(module, self.holder) if self.holder else module, self.name, value)
+
+
+@attrs.frozen
+class Question:
+    modules: Sequence[str]
+    digests: Mapping[Variable, bytes]
+
+    @classmethod
+    def about(cls, modules: Sequence[str], shared: Mapping[Variable, object]) -> Question:
+        found = (pair for module in modules for pair in variables_of(module))
+        return cls(modules, {each: digest(value) for each, value in found if each not in shared})
+
+
+def variables_of(module: str) -> Iterator[tuple[Variable, object]]:
+    for name, value in list(namespace(sys.modules.get(module)).items()):
+        if not name.isidentifier() or name.startswith("__"):
+            continue
+        if namespace(value).get("__name__") != f"{module}.{name}":  # Not a package's submodule.
+            yield Variable(module, None, name), value
+        if not issubclass(type(value), type | FunctionType) or value.__module__ != module:
+            continue
+        if isinstance(value, FunctionType):
+            for defaults in ("__defaults__", "__kwdefaults__"):
+                yield Variable(module, name, defaults), getattr(value, defaults)
+        elif not issubclass(value, enum.Enum):
+            for member, each in vars(value).items():
+                if not member.startswith(("__", "_abc_")) or isinstance(each, FunctionType):
+                    yield Variable(module, name, member), each
+
+
+def shared_with(packer: Packer, modules: Sequence[str]) -> dict[Variable, object]:
+    """The models and data that are both arguments of the run and variables of its modules."""
+    found = (pair for module in modules for pair in variables_of(module))
+    return {variable: value for variable, value in found if packer.has_met(value)}
+
+
+class Answers:
+    """The caller's side. Its workers get the same answer to the same question."""
+
+    def __init__(self, arena: BinaryIO, shared: Mapping[Variable, object]) -> None:
+        self._arena, self._shared = arena, shared
+        self._keys = {id(value): key for key, value in enumerate(shared.values())}
+        self._digests: dict[Variable, bytes] = {}
+        self._parcels: dict[tuple[Variable, ...], Parcel] = {}
+
+    def to(self, question: Question) -> Parcel:
+        changed: dict[Variable, object] = {}
+        for module in question.modules:
+            own = {
+                variable: value
+                for variable, value in variables_of(module)
+                if variable not in self._shared
+                and self._digest(variable, value) != question.digests.get(variable)
+            }
+            kept = _per_process_names(module) if own else set()
+            changed |= {each: value for each, value in own.items() if each.name not in kept}
+        if (key := tuple(changed)) not in self._parcels:
+            self._parcels[key] = self._pack(_by_name_if_a_librarys(changed))
+        return self._parcels[key]
+
+    def _digest(self, variable: Variable, value: object) -> bytes:
+        if variable not in self._digests:
+            self._digests[variable] = digest(value)
+        return self._digests[variable]
+
+    def _pack(self, changed: dict[Variable, object]) -> Parcel:
+        try:
+            return pack("The modules' variables", changed, self._arena, self._keys)
+        except MisconfigurationException:
+            stuck = [each for each, value in changed.items() if not self._pickles(value)]
+        # A module crosses whole or not at all: a flag may say that its open file is ready.
+        modules = {each.module for each in stuck}
+        left = [str(each) for each in changed if each.module in modules]
+        warn(
+            f"The script changed {', '.join(left[:10])}{', and more' * (len(left) > 10)}, but "
+            f"the workers see what a new import gives, because {stuck[0]} does not pickle. Set "
+            f"such values inside the worker, {USE_TORCHRUN}."
+        )
+        rest = {each: value for each, value in changed.items() if each.module not in modules}
+        return pack("The modules' variables", rest, self._arena, self._keys)
+
+    def _pickles(self, value: object) -> bool:
+        try:
+            Packer("It", self._arena, self._keys).add(value)
+        except MisconfigurationException:
+            return False
+        return True
+
+
+@attrs.frozen
+class _Imported:
+    """Arrives as that variable of the worker's own module."""
+
+    module: str
+    name: str
+
+    def __reduce__(self) -> tuple[object, tuple[str, str]]:
+        return _imported, (self.module, self.name)
+
+
+def _imported(module: str, name: str) -> object:
+    return getattr(importlib.import_module(module), name)
+
+
+def _by_name_if_a_librarys(changed: dict[Variable, object]) -> dict[Variable, object]:
+    """After ``from os import environ``, a module must keep the worker's own."""
+    wanted = {
+        id(value)
+        for value in changed.values()
+        if type(value) not in ATOMS
+        and not issubclass(type(value), type | FunctionType | ModuleType)
+    }
+    homes: dict[int, _Imported] = {}
+    for module in list(sys.modules) if wanted else ():
+        variables = namespace(sys.modules[module])
+        if not is_own(module) and variables.get("__name__") == module:
+            for name, value in variables.items():
+                if id(value) in wanted and not name.startswith("_"):
+                    homes.setdefault(id(value), _Imported(module, name))
+    return {each: homes.get(id(value), value) for each, value in changed.items()}
+
+
+def _per_process_names(module: str) -> set[str]:
+    """The variables that a module computes from its process's rank or id, as it is imported."""
+    source = "".join(linecache.getlines(namespace(sys.modules[module])["__file__"]))
+    names: set[str] = set()
+    for statement in ast.parse(source).body if _PER_PROCESS.search(source) else ():
+        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            if _PER_PROCESS.search(ast.unparse(statement)):
+                names.add(statement.name)
+            continue
+        if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
+            continue
+        used = [each for each in ast.walk(statement) if isinstance(each, ast.Name)]
+        if _PER_PROCESS.search(ast.unparse(statement)) or any(each.id in names for each in used):
+            names |= {each.id for each in used if isinstance(each.ctx, ast.Store)}
+    return names

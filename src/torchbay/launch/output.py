@@ -1,0 +1,231 @@
+"""What workers log, warn of and print. It reaches the caller's own handlers and streams."""
+
+from __future__ import annotations
+
+import io
+import logging
+import numbers
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TextIO, TypeAlias
+
+import attrs
+from typing_extensions import Buffer
+
+Tell: TypeAlias = Callable[[object], None]
+
+_STREAMS = {"stdout": 1, "stderr": 2}
+_PLAIN = (str, int, float, bool, type(None))
+
+
+@attrs.frozen
+class _LoggerSetup:
+    name: str
+    level: int
+    propagate: bool
+    disabled: bool
+    #: The lowest level that one of its handlers takes, or ``None`` if it has none.
+    handled_from: int | None
+
+
+@attrs.frozen
+class _Filter:
+    action: str
+    message: re.Pattern[str] | str | None
+    category: str
+    module: re.Pattern[str] | str | None
+    line: int
+
+
+@attrs.frozen
+class OutputSetup:
+    """The caller's arrangements, in a form that a worker reads without importing anything."""
+
+    loggers: list[_LoggerSetup]
+    disabled_level: int
+    filters: list[_Filter]
+    #: The streams that the caller has replaced, as a notebook does, and whether each is a terminal.
+    streams: dict[str, bool]
+
+    @classmethod
+    def current(cls) -> OutputSetup:
+        loggers = [
+            _LoggerSetup(
+                each.name,
+                each.level,
+                each.propagate,
+                each.disabled,
+                min((handler.level for handler in _real_handlers(each)), default=None),
+            )
+            for each in _loggers()
+        ]
+        filters = [
+            _Filter(action, message, _name(category), module, line)
+            for action, message, categories, module, line in warnings.filters
+            for category in (categories if isinstance(categories, tuple) else [categories])
+        ]
+        streams = {
+            name: hasattr(stream, "isatty") and stream.isatty()
+            for name in _STREAMS
+            if (stream := getattr(sys, name)) not in (None, getattr(sys, f"__{name}__"))
+        }
+        return cls(loggers, logging.root.manager.disable, filters, streams)
+
+    def forward_streams(self, tell: Tell) -> None:
+        for name, is_terminal in self.streams.items():
+            raw = io.BufferedWriter(_RawStream(name, is_terminal, tell))
+            stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", line_buffering=True)
+            setattr(sys, name, stream)
+
+    def forward_logging(self, tell: Tell) -> None:
+        logging.disable(self.disabled_level)
+        for setup in self.loggers:
+            logger = logging.getLogger(setup.name)
+            logger.propagate, logger.disabled = setup.propagate, setup.disabled
+            if logger.level != setup.level:
+                logger.setLevel(setup.level)
+            # Those that an import has added here are among the caller's, unless it removed them.
+            for handler in _real_handlers(logger):
+                logger.removeHandler(handler)
+            if setup.handled_from is not None:
+                logger.addHandler(_Forwarder(setup.name, setup.handled_from, tell))
+
+    def forward_warnings(self, tell: Tell) -> None:
+        def show(
+            message: Warning | str,
+            category: type[Warning],
+            filename: str,
+            lineno: int,
+            file: TextIO | None = None,
+            line: str | None = None,
+        ) -> None:
+            tell(Warned(str(message), tuple(map(_name, category.__mro__)), filename, lineno))
+
+        warnings.showwarning = show
+        warnings.resetwarnings()
+        # Not `filterwarnings`, which cannot make the exact matches that Python's defaults have.
+        filters: list[object] = vars(warnings)["filters"]
+        for each in self.filters:
+            category = _loaded(each.category) or _ByName(each.category, (Warning,), {})
+            filters.append((each.action, each.message, category, each.module, each.line))
+
+
+@attrs.frozen
+class Logged:
+    #: The logger whose handlers are due, which may be above the record's own.
+    logger: str
+    fields: dict[str, object]
+
+
+@attrs.frozen
+class Warned:
+    text: str
+    #: Its class, and then those above it.
+    categories: tuple[str, ...]
+    file: str
+    line: int
+
+
+@attrs.frozen
+class Printed:
+    stream: str
+    text: str
+
+
+class Outlet:
+    """The caller's side."""
+
+    def __init__(self) -> None:
+        self._first_to_warn: dict[Warned, int] = {}
+
+    def show(self, message: object, rank: int) -> None:
+        if isinstance(message, Printed):
+            stream = getattr(sys, message.stream)
+            stream.write(message.text)
+            stream.flush()
+        elif isinstance(message, Logged):
+            record = logging.makeLogRecord(message.fields)
+            if logging.getLogger(record.name).filter(record):
+                for handler in logging.getLogger(message.logger).handlers:
+                    if record.levelno >= handler.level:
+                        handler.handle(record)
+        elif isinstance(message, Warned) and self._first_to_warn.setdefault(message, rank) == rank:
+            category = next(filter(None, map(_loaded, message.categories)))
+            # The worker has applied the filters. A class of warnings may want other arguments.
+            warning = category.__new__(category, message.text)
+            warnings.showwarning(warning, category, message.file, message.line)
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, logger: str, level: int, tell: Tell) -> None:
+        super().__init__(level)
+        self._logger, self._tell = logger, tell
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.format(record)  # It fills in `message` and `exc_text`.
+            done = {"msg": record.message, "args": None, "exc_info": None}
+            fields = {name: _portable(value) for name, value in (vars(record) | done).items()}
+            self._tell(Logged(self._logger, fields))
+        except Exception:  # noqa: BLE001 - as in any handler, this prints it
+            self.handleError(record)
+
+
+class _RawStream(io.RawIOBase):
+    def __init__(self, name: str, is_terminal: bool, tell: Tell) -> None:
+        self._stream, self._is_terminal, self._tell = name, is_terminal, tell
+
+    def write(self, data: Buffer, /) -> int:
+        written = bytes(data)
+        self._tell(Printed(self._stream, written.decode(errors="replace")))
+        return len(written)
+
+    def writable(self) -> bool:
+        return True
+
+    def isatty(self) -> bool:
+        return self._is_terminal
+
+    def fileno(self) -> int:
+        return _STREAMS[self._stream]
+
+
+class _ByName(type):
+    """Stands for a class of warnings whose module may never be imported here."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return cls.__name__ in map(_name, other.__mro__)
+
+
+def _name(kind: type) -> str:
+    return kind.__name__ if isinstance(kind, _ByName) else f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _loaded(name: str) -> type[Warning] | None:
+    module, _, qualified = name.partition(":")
+    found = getattr(sys.modules.get(module), qualified, None)
+    return found if isinstance(found, type) and issubclass(found, Warning) else None
+
+
+def _portable(value: object, depth: int = 4) -> object:
+    """A record's extra field: itself if it is plain data, or else its text."""
+    if type(value) in _PLAIN:
+        return value
+    if depth and isinstance(value, dict):
+        return {_portable(key, 0): _portable(each, depth - 1) for key, each in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [_portable(each, depth - 1) for each in value]
+    return float(value) if isinstance(value, numbers.Real) else str(value)
+
+
+def _loggers() -> Iterator[logging.Logger]:
+    yield logging.root
+    for each in list(logging.root.manager.loggerDict.values()):
+        if isinstance(each, logging.Logger):
+            yield each
+
+
+def _real_handlers(logger: logging.Logger) -> list[logging.Handler]:
+    return [each for each in logger.handlers if type(each) is not logging.NullHandler]

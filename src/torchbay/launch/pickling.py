@@ -1,0 +1,235 @@
+"""The pickler of a launch: cloudpickle's, and it keeps what that or torch would drop."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib
+import io
+import linecache
+import marshal
+import mmap
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, BinaryIO
+
+import attrs
+import cloudpickle
+import numpy as np
+import torch
+from torch import nn
+
+from torchbay.core.messages import describe_error
+from torchbay.errors import MisconfigurationException
+from torchbay.launch import references, rewrapping, tensors
+from torchbay.launch.memory import Arrivals, Layout, Spans
+from torchbay.launch.sources import cannot_be_imported, namespace
+
+#: Why anything that cannot cross into a worker is no obstacle.
+USE_TORCHRUN = "or start the script with torchrun, which runs all of it on each rank"
+
+# A class that went by value must come back as itself: cloudpickle would overwrite its methods
+# with copies, which no longer see the script's variables. The key is its id in the caller.
+_sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_received_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+_by_value_lock = threading.RLock()
+
+
+@attrs.frozen
+class Parcel:
+    pickled: bytes
+    layout: Layout
+
+
+@attrs.frozen
+class Loaded:
+    #: Any: only the sender knows what it sent.
+    values: list[Any]
+    #: The tensors that left a device.
+    strays: list[tensors.Stray]
+
+
+class Packer:
+    """Pickles values that are read in turn. What they share stays shared.
+
+    :param what: Starts the message of a refusal.
+    :param arena: Takes the bytes of tensors on their way to workers. Results have none.
+    :param keys: By id, the objects that the reader has already, and its keys for them.
+    """
+
+    def __init__(
+        self, what: str, arena: BinaryIO | None = None, keys: Mapping[int, int] | None = None
+    ) -> None:
+        self._what, self._arena, self._stream = what, arena, io.BytesIO()
+        self._pickler = _KeyedPickler(self._stream, keys) if keys else _Pickler(self._stream)
+        self._pickler.is_returning = arena is None
+
+    def add(self, value: object) -> None:
+        try:
+            with _unimportable_by_value():
+                self._pickler.dump(value)
+        except Exception as error:
+            name = references.name_within(value, self._pickler.latest)
+            raise MisconfigurationException(
+                f"{self._what} cannot be sent to another process"
+                f"{f' because of {name}' if name else ''} ({describe_error(error)[:300]}). Make "
+                f"generators, locks and open files inside the worker, {USE_TORCHRUN}."
+            ) from error
+
+    def has_met(self, value: object) -> bool:
+        """Whether that tensor, array, module or data set is part of what was added."""
+        return id(value) in self._pickler.met
+
+    def finish(self) -> Parcel:
+        self._pickler.dump(dict(self._pickler.classes))
+        return Parcel(self._stream.getvalue(), self._pickler.spans.write(self._arena))
+
+
+def pack(
+    what: str, value: object, arena: BinaryIO | None = None, keys: Mapping[int, int] | None = None
+) -> Parcel:
+    packer = Packer(what, arena, keys)
+    packer.add(value)
+    return packer.finish()
+
+
+def load(
+    parcel: Parcel, arena: int | None = None, look_up: Callable[[int], object] | None = None
+) -> Loaded:
+    """`arena` is the file's descriptor, and `look_up` gives the object for a key."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: int) -> object:
+            return look_up and look_up(key)
+
+    stream, values = io.BytesIO(parcel.pickled), []
+    unpickler, unloading = Unpickler(stream), tensors.Unloading(Arrivals(parcel.layout, arena))
+    token = tensors.unloading.set(unloading)
+    try:
+        while stream.tell() < len(parcel.pickled):
+            values.append(unpickler.load())
+    finally:
+        tensors.unloading.reset(token)
+    _received_classes.update({kind: key for key, kind in values.pop().items()})
+    return Loaded(values, unloading.strays)
+
+
+def digest(value: object) -> bytes:
+    """Equal for values with the same contents, in any process. Otherwise it tells their type."""
+    if type(value) in references.ATOMS:
+        return hashlib.sha256(pickle.dumps(value)).digest()
+    stream = io.BytesIO()
+    pickler = _DigestPickler(stream)
+    try:
+        pickler.dump(value)
+    except Exception:  # noqa: BLE001 - what does not pickle is known by its type alone
+        return type(value).__qualname__.encode()
+    return hashlib.sha256(stream.getbuffer()).digest() + pickler.spans.digest()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.spans = Spans()
+        self.is_returning = False
+        self.classes: dict[int, type] = {}
+        self.met: dict[int, object] = {}
+        #: The one to blame for a failure.
+        self.latest: object = None
+
+    def reducer_override(self, obj: object) -> Any:
+        self.latest, kind = obj, type(obj)
+        if isinstance(obj, type):
+            return self._reduce_class(obj)
+        if isinstance(obj, torch.Tensor | np.ndarray | nn.Module | torch.utils.data.Dataset):
+            self.met[id(obj)] = obj
+        if isinstance(obj, torch.Tensor):
+            return tensors.reduce_tensor(obj, self.spans) or NotImplemented
+        if isinstance(obj, np.ndarray) and kind in (np.ndarray, np.memmap):
+            return tensors.reduce_array(obj, self.spans) or NotImplemented
+        if isinstance(obj, nn.Module):
+            self._keep_buffers_resizable(obj)
+            return rewrapping.reduce_module(obj) or NotImplemented
+        if isinstance(obj, mmap.mmap):
+            return tensors.reduce_mmap(obj, self.spans)
+        if isinstance(obj, CodeType):
+            return _code, (marshal.dumps(obj), _lines_without_a_file(obj.co_filename))
+        # Such as torch.backends.cudnn, whose class has the switches as properties.
+        if issubclass(kind, ModuleType) and kind is not ModuleType:
+            name = namespace(obj).get("__name__", "")
+            if sys.modules.get(name) is obj:
+                return importlib.import_module, (name,)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, FunctionType) and reduced is not NotImplemented:
+            return rewrapping.reduce_function(obj) or reduced
+        return reduced
+
+    def _reduce_class(self, kind: type) -> Any:
+        if self.is_returning and kind in _received_classes:
+            return _sent_class, (_received_classes[kind],)
+        reduced = super().reducer_override(kind)
+        if reduced is not NotImplemented and not self.is_returning:
+            _sent_classes[id(kind)] = self.classes[id(kind)] = kind
+        return reduced
+
+    def _keep_buffers_resizable(self, module: nn.Module) -> None:
+        for buffer in vars(module).get("_buffers", {}).values():
+            if type(buffer) is torch.Tensor and buffer.is_cpu and buffer.layout == torch.strided:
+                self.spans.resizable.add(buffer.untyped_storage().data_ptr())
+
+
+class _KeyedPickler(_Pickler):
+    def __init__(self, stream: io.BytesIO, keys: Mapping[int, int]) -> None:
+        super().__init__(stream)
+        self._keys = keys
+
+    def persistent_id(self, obj: object) -> int | None:
+        return self._keys.get(id(obj))
+
+
+class _DigestPickler(_Pickler):
+    """Code is known by its name and its place, as a test runner may have rewritten it."""
+
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, type) and obj is not tuple:
+            return tuple, ((f"{obj.__module__}.{obj.__qualname__}",),)
+        if isinstance(obj, FunctionType):
+            name = f"{obj.__module__}.{obj.__qualname__}:{obj.__code__.co_firstlineno}"
+            is_made = "<" in obj.__qualname__  # The same code may hold other values.
+            held = references.variables(obj) if is_made and obj.__closure__ else {}
+            cells = [held.get(each) for each in obj.__code__.co_freevars]
+            return tuple, ((name, cells, is_made and obj.__defaults__),)
+        return super().reducer_override(obj)
+
+
+@contextlib.contextmanager
+def _unimportable_by_value() -> Iterator[None]:
+    with _by_value_lock, contextlib.ExitStack() as undo:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        for name, module in list(sys.modules.items()):
+            if name not in registered and cannot_be_imported(name):
+                cloudpickle.register_pickle_by_value(module)
+                undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _lines_without_a_file(name: str) -> Sequence[str] | None:
+    """The source of a notebook's cell, which only Python's cache of lines has."""
+    entry = linecache.cache.get(name)
+    return entry[2] if entry and len(entry) == 4 and entry[1] is None else None
+
+
+def _code(marshalled: bytes, lines: list[str] | None) -> CodeType:
+    code: CodeType = marshal.loads(marshalled)  # cloudpickle would drop the file's name.
+    if lines is not None:
+        name = code.co_filename
+        linecache.cache[name] = sum(map(len, lines)), None, lines, name
+    return code
+
+
+def _sent_class(key: int) -> type:
+    return _sent_classes[key]

@@ -1,0 +1,147 @@
+"""The script's own modules, as against installed ones, and how a worker imports them."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import attrs
+
+_SCRIPT_NAMES = ("__main__", "__mp_main__")
+
+
+@attrs.frozen
+class Source:
+    #: ``None`` for a package that is only a name.
+    file: str | None
+    #: A package's ``__path__``.
+    folders: list[str] | None
+
+
+# Any: a module's variables.
+def namespace(module: object) -> dict[str, Any]:
+    """As ``vars``, which would make a lazy module load."""
+    is_module = issubclass(type(module), ModuleType)
+    found: dict[str, Any] = object.__getattribute__(module, "__dict__") if is_module else {}
+    return found
+
+
+def is_own(name: str) -> bool:
+    """Whether that module is the script, or one that is neither Python's nor installed."""
+    file = namespace(sys.modules.get(name)).get("__file__")
+    if name in _SCRIPT_NAMES:
+        return True
+    return (
+        isinstance(file, str)
+        and file.endswith(".py")
+        and not file.startswith(_library_folders())
+        and "-packages" + os.sep not in file
+        and name.partition(".")[0] != "torchbay"
+        and os.path.isabs(file)  # noqa: PTH117 - this runs for thousands of modules
+    )
+
+
+def cannot_be_imported(name: str) -> bool:
+    """Whether the module has no file, or importing it would start this very run again."""
+    variables = namespace(sys.modules.get(name))
+    if name in _SCRIPT_NAMES or variables.get("__name__") != name:
+        return False
+    if getattr(variables.get("__spec__"), "_initializing", False):
+        return is_own(name)
+    top = namespace(sys.modules.get(name.partition(".")[0]))
+    has_origin = any(
+        each.get("__file__") or getattr(each.get("__spec__"), "origin", None)
+        for each in (variables, top)
+    )
+    return not has_origin and "__path__" not in variables
+
+
+def own_sources() -> dict[str, Source]:
+    """Where the script's modules came from, which their names alone may not tell."""
+    sources = {}
+    for name in list(sys.modules):
+        if name in _SCRIPT_NAMES or not is_own(name) or cannot_be_imported(name):
+            continue
+        variables = namespace(sys.modules[name])
+        if variables.get("__name__") != name:
+            continue
+        sources[name] = Source(variables["__file__"], _folders(variables))
+        while name := name.rpartition(".")[0]:
+            parent = namespace(sys.modules.get(name))
+            if not parent.get("__file__"):
+                sources[name] = Source(None, _folders(parent) or [])
+    return sources
+
+
+class Finder:
+    """Imports the script's modules from the same files, and tells `on_import` of them."""
+
+    def __init__(self, on_import: Callable[[Sequence[str]], None]) -> None:
+        self.sources: Mapping[str, Source] = {}
+        self._on_import = on_import
+        self._imported: list[str] = []
+        self._depth = 0
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None, /
+    ) -> importlib.machinery.ModuleSpec | None:
+        if (source := self.sources.get(name)) is None:
+            return None
+        if source.file is None:
+            spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
+            spec.submodule_search_locations = source.folders
+            return spec
+        importing, imported = self.importing, self._imported
+
+        class Loader(importlib.machinery.SourceFileLoader):
+            def exec_module(self, module: ModuleType) -> None:
+                with importing():
+                    super().exec_module(module)
+                    imported.append(name)
+
+        return importlib.util.spec_from_file_location(
+            name,
+            source.file,
+            loader=Loader(name, source.file),
+            submodule_search_locations=source.folders,
+        )
+
+    @contextmanager
+    def importing(self) -> Iterator[None]:
+        """`on_import` waits for the outermost of these, as modules change each other on import."""
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+        if not self._depth and self._imported:
+            names = self._imported.copy()
+            self._imported.clear()
+            self._on_import(names)
+
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """`on_import` is not told of what is imported inside."""
+        with self.importing():
+            yield
+            self._imported.clear()
+
+
+def _folders(variables: Mapping[str, Any]) -> list[str] | None:
+    return [str(each) for each in variables["__path__"]] if "__path__" in variables else None
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), os.path.dirname(os.__file__), *site.getsitepackages()]  # noqa: PTH120
+    # On Windows one of these is the environment's root, which may be the project's.
+    return tuple(each + os.sep for each in folders if each != sys.prefix)

@@ -1,0 +1,215 @@
+"""The global switches that a script may have set, and that a new interpreter would not have."""
+
+# ruff: noqa: SLF001 - several switches have only a private getter
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch.utils.hooks import RemovableHandle
+
+
+@attrs.frozen
+class Switch:
+    name: str
+    # Any: each switch has a type of its own.
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+def _find(path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), torch)
+
+
+def _attribute(path: str) -> Switch:
+    holder, _, name = path.rpartition(".")
+    return Switch(path, lambda: _find(path), lambda value: setattr(_find(holder), name, value))
+
+
+def _functions(setter: str, getter: str | None = None) -> Switch:
+    return Switch(setter, lambda: _find(getter or setter)(), lambda value: _find(setter)(value))
+
+
+def _hooks(module: str, name: str) -> Switch:
+    def table() -> dict[int, object]:
+        found: dict[int, object] = getattr(sys.modules[module], name)
+        return found
+
+    def write(hooks: dict[int, object]) -> None:
+        table().clear()
+        table().update(hooks)
+
+    return Switch(name, lambda: dict(table()), write)
+
+
+def _config(module: str) -> Switch:
+    """A config of the compiler, which takes seconds to import, and so only if it was changed."""
+    return Switch(
+        module,
+        lambda: sys.modules[module]._get_dict(skip_default=True) if module in sys.modules else {},
+        lambda changed: importlib.import_module(module).load_config(changed),
+    )
+
+
+def _reduction(kind: str) -> Switch:
+    plain = _attribute(f"backends.cuda.matmul.allow_{kind}_reduced_precision_reduction")
+    name = f"{plain.name}_split_k"
+    return Switch(name, lambda: (plain.read(), _find(name)), plain.write)
+
+
+def _autocast(kind: str) -> Switch:
+    def write(dtype: torch.dtype | None) -> None:
+        torch.set_autocast_enabled(kind, dtype is not None)
+        torch.set_autocast_dtype(kind, dtype or torch.get_autocast_dtype(kind))
+
+    def read() -> torch.dtype | None:
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+    return Switch(f"autocast.{kind}", read, write)
+
+
+def _raise_next_hook_id(least: int) -> None:
+    RemovableHandle.next_id = max(RemovableHandle.next_id, least)
+
+
+_SMALLEST = sys.float_info.min
+
+#: In the order of setting: a switch that overwrites others comes before them.
+SWITCHES = [
+    _functions("set_default_dtype", "get_default_dtype"),
+    _functions("set_float32_matmul_precision", "get_float32_matmul_precision"),
+    *(
+        _attribute(f"backends.{each}")
+        for each in (
+            "cuda.matmul.allow_tf32",
+            "cudnn.allow_tf32",
+            "mkldnn.allow_tf32",
+            "fp32_precision",
+            "cudnn.fp32_precision",
+            "mkldnn.fp32_precision",
+            "cuda.matmul.fp32_precision",
+            "cudnn.conv.fp32_precision",
+            "cudnn.rnn.fp32_precision",
+            "mkldnn.matmul.fp32_precision",
+            "mkldnn.conv.fp32_precision",
+            "mkldnn.rnn.fp32_precision",
+            "cuda.matmul.allow_fp16_accumulation",
+            "cuda.matmul.allow_fp16_reduced_precision_reduction",
+            "cuda.matmul.allow_bf16_reduced_precision_reduction",
+            "cudnn.enabled",
+            "cudnn.benchmark",
+            "cudnn.benchmark_limit",
+            "cudnn.deterministic",
+            "cudnn.depthwise_kernel",
+            "miopen.immediate",
+            "mkldnn.enabled",
+            "mkldnn.deterministic",
+            "opt_einsum.enabled",
+            "opt_einsum.strategy",
+            "python_native.cutedsl.enabled",
+            "python_native.triton.enabled",
+            "quantized.engine",
+        )
+    ),
+    _reduction("fp16"),
+    _reduction("bf16"),
+    *(
+        _functions(f"backends.cuda.enable_{each}_sdp", f"backends.cuda.{each}_sdp_enabled")
+        for each in ("flash", "mem_efficient", "math", "cudnn")
+    ),
+    _functions(
+        "backends.cuda.allow_fp16_bf16_reduction_math_sdp",
+        "backends.cuda.fp16_bf16_reduction_math_sdp_allowed",
+    ),
+    *(
+        _functions(f"backends.cuda.preferred_{each}_library")
+        for each in ("linalg", "blas", "rocm_fa")
+    ),
+    _functions("backends.mha.set_fastpath_enabled", "backends.mha.get_fastpath_enabled"),
+    _functions("backends.nnpack.set_flags", "_C._get_nnpack_enabled"),
+    _functions("set_deterministic_debug_mode", "get_deterministic_debug_mode"),
+    _attribute("utils.deterministic.fill_uninitialized_memory"),
+    _functions("set_warn_always", "is_warn_always_enabled"),
+    _functions("set_grad_enabled", "is_grad_enabled"),
+    _functions("autograd.set_multithreading_enabled", "_C._is_multithreading_enabled"),
+    _functions("multiprocessing.set_sharing_strategy", "multiprocessing.get_sharing_strategy"),
+    Switch(
+        "autograd.set_detect_anomaly",
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda flags: torch.set_anomaly_enabled(*flags),
+    ),
+    Switch("set_flush_denormal", lambda: _SMALLEST / 2 == 0, torch.set_flush_denormal),
+    Switch(
+        "set_printoptions",
+        lambda: dict(vars(torch._tensor_str.PRINT_OPTS)),
+        vars(torch._tensor_str.PRINT_OPTS).update,
+    ),
+    *map(_autocast, ("cpu", "cuda", "xpu", "mps")),
+    *(
+        _hooks("torch.nn.modules.module", f"_global_{each}")
+        for each in (
+            "forward_pre_hooks",
+            "forward_hooks",
+            "forward_hooks_always_called",
+            "forward_hooks_with_kwargs",
+            "backward_pre_hooks",
+            "backward_hooks",
+            "buffer_registration_hooks",
+            "module_registration_hooks",
+            "parameter_registration_hooks",
+        )
+    ),
+    _attribute("nn.modules.module._global_is_full_backward_hook"),
+    _hooks("torch.optim.optimizer", "_global_optimizer_pre_hooks"),
+    _hooks("torch.optim.optimizer", "_global_optimizer_post_hooks"),
+    # Or a hook that the worker adds would take the key of one that it was given.
+    Switch("hook ids", lambda: RemovableHandle.next_id, _raise_next_hook_id),
+    *(_config(f"torch.{each}.config") for each in ("_dynamo", "_inductor", "_functorch")),
+    Switch("numpy.seterr", np.geterr, lambda modes: np.seterr(**modes)),
+    Switch("sys.setrecursionlimit", sys.getrecursionlimit, sys.setrecursionlimit),
+]
+
+
+@attrs.frozen
+class TorchSettings:
+    """The position of each switch."""
+
+    values: dict[str, object]
+
+    @classmethod
+    def current(cls) -> TorchSettings:
+        with _quietly():
+            return cls({name: value for each in SWITCHES for name, value in _read(each).items()})
+
+    def apply(self) -> None:
+        # Only those that differ: some import the compiler, and some pin a value that is inherited.
+        with _quietly():
+            for switch in SWITCHES:
+                name = switch.name
+                if name in self.values and _read(switch) != {name: self.values[name]}:
+                    switch.write(self.values[name])
+
+
+def _read(switch: Switch) -> dict[str, object]:
+    """Nothing if this torch lacks the switch, or will not read it since a newer one was used."""
+    try:
+        return {switch.name: switch.read()}
+    except (AttributeError, RuntimeError):
+        return {}
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Some switches warn that they are old or experimental, which the script has heard."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield

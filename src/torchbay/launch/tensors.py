@@ -1,0 +1,169 @@
+"""How tensors and arrays are pickled: with their hooks, and with their bytes kept apart."""
+
+from __future__ import annotations
+
+import contextvars
+import mmap
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchbay.core.messages import warn
+from torchbay.distributed.dtensors import is_sharded
+from torchbay.launch.file_maps import FileMap
+from torchbay.launch.memory import Arrivals, Spans
+
+#: Any: pickle's own type for what a reducer returns.
+Reduced: TypeAlias = tuple[Any, ...]
+Array: TypeAlias = "np.ndarray[Any, Any]"
+
+# torch has no public way to read a tensor's hooks, and its own pickling drops them.
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+@attrs.frozen
+class Stray:
+    """A tensor that left a device, and is on the host for now."""
+
+    tensor: Tensor
+    origin: torch.device
+
+
+@attrs.frozen
+class Unloading:
+    arrivals: Arrivals
+    strays: list[Stray] = attrs.field(factory=list)
+
+
+#: Set while a pickle is read.
+unloading: contextvars.ContextVar[Unloading] = contextvars.ContextVar("unloading")
+
+
+def reduce_tensor(tensor: Tensor, spans: Spans) -> Reduced | None:
+    """``None`` leaves the tensor to torch."""
+    if is_sharded(tensor):
+        raise TypeError("a sharded tensor is only a part; worker.state_dict gives the whole")
+    kind = type(tensor)
+    is_parameter = kind.__reduce_ex__ is nn.Parameter.__reduce_ex__
+    if kind is not Tensor and not (is_parameter and type(tensor.data) is Tensor):
+        return None
+    origin = None if tensor.is_cpu or tensor.is_meta else tensor.device
+    if is_parameter or origin or tensor.requires_grad or vars(tensor):
+        data = tensor.detach().cpu() if origin else tensor.detach()
+        state = vars(tensor), _autograd_state(tensor)
+        return _tensor, (kind, data, tensor.requires_grad, origin), state, None, None, _set_state
+    if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        return None
+    if not tensor.numel():
+        return _empty, (tensor.dtype, tuple(tensor.shape))
+    dense = tensor.resolve_conj().resolve_neg()
+    shape, strides = tuple(dense.shape), dense.stride()
+    items = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    storage = dense.untyped_storage().data_ptr()
+    span = spans.add(dense, dense.data_ptr(), items * dense.itemsize, storage)
+    return _dense, (span, dense.dtype, shape, strides)
+
+
+def reduce_array(array: Array, spans: Spans) -> Reduced | None:
+    if not array.nbytes or array.dtype.hasobject or array.dtype.kind == "T":  # These hold pointers.
+        return None
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    lead = -sum(each for each in reaches if each < 0)
+    size = sum(map(abs, reaches)) + array.itemsize
+    spans.file_maps.note(array)
+    span = spans.add(
+        array, array.ctypes.data - lead, size, id(array if array.base is None else array.base)
+    )
+    memmap = None
+    if isinstance(array, np.memmap) and array.mode:
+        memmap = {"filename": array.filename, "offset": array.offset, "mode": array.mode}
+    return _array, (
+        span,
+        lead,
+        array.dtype,
+        array.shape,
+        array.strides,
+        array.flags.writeable,
+        memmap,
+    )
+
+
+def reduce_mmap(mapped: mmap.mmap, spans: Spans) -> Reduced:
+    array = np.frombuffer(mapped, np.uint8)
+    found = spans.file_maps.find(array.ctypes.data, len(mapped))
+    if found is None or found.address != array.ctypes.data:
+        raise TypeError("this mmap has no file with the same contents")
+    return FileMap.open, (attrs.evolve(found.file, size=len(mapped)),)
+
+
+def land(strays: list[Stray], device: torch.device) -> None:
+    """Move the tensors in place: to `device` if it is of their kind, or else to where they were."""
+    while strays:
+        stray = strays.pop(0)
+        tensor, target = stray.tensor, device if stray.origin.type == device.type else stray.origin
+        state, attributes = _autograd_state(tensor), dict(vars(tensor))
+        moved = _tensor(type(tensor), tensor.detach().to(target), tensor.requires_grad, None)
+        torch.utils.swap_tensors(tensor, moved)  # type: ignore[no-untyped-call]
+        if isinstance(gradient := state.get("grad"), Tensor):
+            state["grad"] = gradient.to(target)
+        _set_state(tensor, (attributes, state))
+
+
+def _autograd_state(tensor: Tensor) -> dict[str, object]:
+    names = ("grad", *_HOOKS) if tensor.is_leaf else ()
+    return {name: value for name in names if (value := getattr(tensor, name)) is not None}
+
+
+def _tensor(
+    kind: type[Tensor], data: Tensor, requires_grad: bool, origin: torch.device | None
+) -> Tensor:
+    tensor = data if kind is Tensor else data.as_subclass(kind)
+    if origin is not None:
+        unloading.get().strays.append(Stray(tensor, origin))
+    return tensor.requires_grad_(requires_grad)
+
+
+def _set_state(tensor: Tensor, state: tuple[dict[str, object], dict[str, object]]) -> None:
+    attributes, autograd = state
+    vars(tensor).update(attributes)
+    for name, value in autograd.items():
+        setattr(tensor, name, value)
+
+
+def _empty(dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _dense(
+    span: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Tensor:
+    storage, offset = unloading.get().arrivals.storage(span, dtype.itemsize)
+    return _empty(dtype, (0,)).set_(storage, offset, shape, strides)
+
+
+def _array(
+    span: int,
+    lead: int,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    is_writeable: bool,
+    memmap: dict[str, object] | None,
+) -> Array:
+    arrivals = unloading.get().arrivals
+    window = arrivals.window(span)
+    kind: type[Array] = np.ndarray if memmap is None else np.memmap
+    array = np.ndarray.__new__(kind, shape, dtype, window.buffer, window.offset + lead, strides)
+    if memmap and arrivals.file(span):
+        vars(array).update(memmap, _mmap=window.buffer)  # Slices inherit from `_mmap`.
+    elif memmap and memmap["mode"] in ("r+", "w+") and isinstance(window.buffer, mmap.mmap):
+        warn(
+            f"The np.memmap of {memmap['filename'] or 'a temporary file'} has no file that the "
+            "workers can open, so what they write to it stays with them. Keep the file on disk."
+        )
+    if not is_writeable:
+        array.flags.writeable = False
+    return array
