@@ -5,9 +5,8 @@ from typing import Literal
 import pytest
 
 from tests.support.backends import Host
-from torchbay import registry
+from torchbay import REQUIRED, registry
 from torchbay.cli import main
-from torchbay.core.required import REQUIRED
 
 
 class Chip(Host):

@@ -31,8 +31,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from typing_extensions import TypeAliasType, TypedDict, Unpack
 
-from torchbay import MisconfigurationException, Registry, Spec, UnknownNameError
-from torchbay.core.required import REQUIRED
+from torchbay import REQUIRED, MisconfigurationException, Registry, Spec, UnknownNameError
 
 if TYPE_CHECKING:
     from fractions import Fraction

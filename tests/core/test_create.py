@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from tests.core.test_registry import Codec, Plain
-from torchbay import ContractError, Registry, Spec, UnknownNameError
-from torchbay.core.required import REQUIRED
+from torchbay import REQUIRED, ContractError, Registry, Spec, UnknownNameError
 
 
 @pytest.fixture

@@ -8,8 +8,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from tests.core.test_registry import Codec, Other, Plain
-from torchbay import ContractError, MisconfigurationException, Registry, Spec, UnknownNameError
-from torchbay.core.required import REQUIRED
+from torchbay import (
+    REQUIRED,
+    ContractError,
+    MisconfigurationException,
+    Registry,
+    Spec,
+    UnknownNameError,
+)
 
 names = st.sampled_from(["a", "b", "A", "c"])
 forms = st.sampled_from(["decorator", "direct", "add"])

@@ -3,6 +3,7 @@ import torch
 
 from tests.support.backends import Host, registry_with
 from torchbay import (
+    REQUIRED,
     ContractError,
     Engine,
     MisconfigurationException,
@@ -11,7 +12,6 @@ from torchbay import (
     UnknownNameError,
     resolve,
 )
-from torchbay.core.required import REQUIRED
 
 CPU = torch.device("cpu")
 

@@ -16,10 +16,11 @@ from torchbay.protocols import Accelerator
 # Only `(F) -> F` both rejects a bad class and keeps a good one's own type, and F's bound cannot
 # be a registry's T. Hence a subclass for this one T.
 F = TypeVar("F", bound=Callable[..., Accelerator])
+T_co = TypeVar("T_co", covariant=True)
 
 
-class AcceleratorRegistrar(Protocol):
-    """The decorator that `AcceleratorRegistry.register` returns."""
+class AcceleratorRegistrar(Protocol[T_co]):
+    """The decorator that `AcceleratorRegistry.register` returns. The mypy plugin reads its T."""
 
     def __call__(self, factory: F, /) -> F: ...
 
@@ -85,7 +86,7 @@ class AcceleratorRegistry(Registry[Accelerator]):
         description: str = "",
         override: bool = False,
         **init_params: object,
-    ) -> AcceleratorRegistrar: ...
+    ) -> AcceleratorRegistrar[Accelerator]: ...
     def register(
         self,
         name: str,

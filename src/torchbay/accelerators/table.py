@@ -1,7 +1,5 @@
 """What ships with torchbay, as import paths, so that listing it imports nothing."""
 
-import importlib
-
 _HERE = "torchbay.accelerators"
 
 #: Name to import path and description. Among equal priorities, "auto" takes the first.
@@ -16,9 +14,3 @@ BUILT_IN = {
     "hpu": (f"{_HERE}.hpu:Hpu", "Intel Gaudi"),
     "ipu": (f"{_HERE}.ipu:Ipu", "Graphcore IPUs; detection and selection only"),
 }
-
-
-def import_path(path: str) -> object:
-    """The object at ``module:name``."""
-    module, _, name = path.partition(":")
-    return getattr(importlib.import_module(module), name)

@@ -100,8 +100,3 @@ def discover(group: str) -> Discovery:
         for name in sorted(claims)
     ]
     return Discovery(plugins, problems)
-
-
-def add_installed(registry: object, group: str) -> None:
-    """As ``Registry(entry_points=group)``, for a registry that exists already."""
-    vars(registry)["_unread_group"] = group

@@ -353,11 +353,6 @@ class Registry(Generic[T]):
     def _lazy(self, name: str, target: Target) -> LazySpec[T]:
         return LazySpec(target, functools.partial(validate_import, self._contract, name))
 
-    def _defer(
-        self, name: str, fetch: functools.partial[object], *, description: str, origin: str
-    ) -> None:
-        self.add_lazy(name, fetch.args[0], description=description, origin=origin)
-
     def _put(
         self,
         name: str,

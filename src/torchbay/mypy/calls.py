@@ -1,54 +1,89 @@
 """Reading each form of registration out of the call that mypy is checking."""
 
+from mypy import errorcodes
 from mypy.checker import TypeChecker
-from mypy.nodes import ARG_POS, ARG_STAR2, CallExpr, ClassDef, Decorator, Expression, MemberExpr
-from mypy.plugin import MethodContext, MethodSigContext
-from mypy.types import FunctionLike, Instance, NoneType, Type, TypedDictType, get_proper_type
+from mypy.nodes import ARG_POS, ARG_STAR2, CallExpr, ClassDef, Decorator, Expression
+from mypy.plugin import FunctionContext, MethodContext, MethodSigContext
+from mypy.subtypes import is_subtype
+from mypy.types import FunctionLike, Instance, NoneType, TypedDictType, get_proper_type
 
 from torchbay.mypy import names
-from torchbay.mypy.registration import Registration, instances_in
+from torchbay.mypy.creation import publish
+from torchbay.mypy.init_params import as_they_were, init_params_of
+from torchbay.mypy.registration import RegisterMethod, Registration, instances_in
+from torchbay.mypy.source import Source, checker_of, method_name, receiver_of, variable_of
 
 _FACTORY_PARAMETERS = ("factory", "accelerator")
 
 
-def check_direct(ctx: MethodContext) -> Type:
+def check_direct(ctx: FunctionContext | MethodContext) -> None:
     """``registry.register("name", Factory, a=1)``, and the same with ``accelerator=Factory``."""
-    if isinstance(ctx.context, CallExpr):
-        for name, kinds, types in zip(
-            ctx.callee_arg_names, ctx.arg_kinds, ctx.arg_types, strict=True
-        ):
-            is_given = name in _FACTORY_PARAMETERS and kinds and not kinds[0].is_star()
-            if is_given and not isinstance(get_proper_type(types[0]), NoneType):
-                for registration in _registrations(ctx, ctx.type, ctx.context):
-                    registration.check_factory(types[0])
-    return ctx.default_return_type
+    call, checker = ctx.context, checker_of(ctx.api)
+    if not isinstance(call, CallExpr):
+        return
+    for name, kinds, types in zip(ctx.callee_arg_names, ctx.arg_kinds, ctx.arg_types, strict=True):
+        is_given = name in _FACTORY_PARAMETERS and kinds and not kinds[0].is_star()
+        if is_given and not isinstance(get_proper_type(types[0]), NoneType):
+            for method in _methods_called(checker, call):
+                init_params = init_params_of(checker, call, method.own_keywords)
+                Registration(checker, method, call, call).check_factory(types[0], init_params)
+                publish(checker, call)
 
 
-def check_decorator(ctx: MethodContext) -> Type:
-    """``@registry.register("name", a=1)``, and ``registry.register("name", a=1)(Factory)``."""
-    checker = _checker(ctx)
-    call = _maker_of_decorator(ctx) if ctx.args[0] else None
-    # A decorator that was kept in a variable or made by a helper has no keywords in sight.
-    if isinstance(call, CallExpr) and isinstance(method := call.callee, MemberExpr):
-        receiver = checker.lookup_type_or_none(method.expr)
-        if method.name == "register" and receiver is not None:
-            for registration in _registrations(ctx, receiver, call):
-                registration.check_factory(ctx.arg_types[0][0])
-    return ctx.default_return_type
+def check_decorator(ctx: MethodContext) -> None:
+    """``@registry.register("name", a=1)``, also when the decorator was kept in a variable."""
+    checker = checker_of(ctx.api)
+    if not ctx.args[0]:
+        return
+    factory, used = ctx.arg_types[0][0], _maker_of_decorator(ctx)
+    call = Source.of(checker).only_value_of(used) if used and variable_of(used) else used
+    methods = _methods_called(checker, call) if isinstance(call, CallExpr) else []
+    if isinstance(call, CallExpr) and methods:
+        for method in methods:
+            init_params = init_params_of(checker, call, method.own_keywords)
+            if call is not used:
+                init_params = as_they_were(checker, init_params)
+            registration = Registration(checker, method, used or call, ctx.context)
+            registration.check_factory(factory, init_params)
+        publish(checker, call)
+    elif known := RegisterMethod.of_registrar(ctx.type):
+        # It was made by a helper or in another module, so its keywords are out of sight.
+        Registration(checker, known, used or ctx.context, ctx.context).check_factory(factory, None)
 
 
-def check_add(ctx: MethodContext) -> Type:
+def check_add(ctx: MethodContext) -> None:
     """``registry.add("name", Spec.of(Factory))``, where annotations check all but the hooks."""
+    call, checker = ctx.context, checker_of(ctx.api)
     specs = dict(zip(ctx.callee_arg_names, ctx.args, strict=True)).get("spec")
-    if specs and isinstance(ctx.context, CallExpr):
-        checker = _checker(ctx)
-        # As an argument it was inferred to be a spec of the interface, which hides the class.
-        with checker.msg.filter_errors():
-            spec = get_proper_type(checker.get_expression_type(specs[0]))
-        if isinstance(spec, Instance) and spec.type.fullname == names.SPEC:
-            for registration in _registrations(ctx, ctx.type, ctx.context):
-                registration.check_backend(spec.args[0])
-    return ctx.default_return_type
+    if not specs or not isinstance(call, CallExpr):
+        return
+    # As an argument it was inferred to be a spec of the interface, which hides the class.
+    with checker.msg.filter_errors():
+        spec = get_proper_type(checker.get_expression_type(specs[0]))
+    if isinstance(spec, Instance) and spec.type.fullname == names.SPEC:
+        for method in filter(None, map(RegisterMethod.of_registry, instances_in(ctx.type))):
+            registration = Registration(checker, method, call, call)
+            registration.check_hooks(spec.args[0])
+            if not is_subtype(spec.args[0], method.interface):
+                registration.name_missing_members(spec.args[0], specs[0], errorcodes.ARG_TYPE)
+        publish(checker, call)
+
+
+def check_spec(ctx: MethodContext) -> None:
+    """``Spec.of(Factory)``. To mypy an abstract class is a callable like any other."""
+    factory = get_proper_type(ctx.arg_types[0][0]) if ctx.arg_types[0] else None
+    if not isinstance(factory, FunctionLike) or not factory.is_type_obj():
+        return
+    cls = factory.type_object()
+    # A variable of type `type[Base]` stands for some concrete subclass.
+    if variable_of(ctx.args[0][0]) or factory.items[0].from_type_type or cls.fallback_to_any:
+        return
+    if cls.is_protocol:
+        message = f'Cannot instantiate protocol class "{cls.name}"'
+        ctx.api.fail(message, ctx.context, code=errorcodes.ABSTRACT)
+    elif cls.is_abstract:
+        abstract = {name: False for name, _ in cls.abstract_attributes}
+        ctx.api.msg.cannot_instantiate_abstract_class(cls.name, abstract, ctx.context)
 
 
 def steer_splats(ctx: MethodSigContext) -> FunctionLike:
@@ -92,18 +127,18 @@ def _maker_of_decorator(ctx: MethodContext) -> Expression | None:
     if isinstance(context, ClassDef | Decorator):
         position = (target.line, target.column)
         return next((d for d in context.decorators if (d.line, d.column) == position), None)
-    return context if isinstance(context, CallExpr) else None
+    return context if isinstance(context, Expression) else None
 
 
-def _registrations(ctx: MethodContext, receiver: Type, call: CallExpr) -> list[Registration]:
-    return [
-        Registration(_checker(ctx), registry, call, ctx.context)
-        for registry in instances_in(receiver)
-        if registry.type.has_base(names.REGISTRY)
-    ]
-
-
-def _checker(ctx: MethodContext) -> TypeChecker:
-    # The published interface can neither check a call nor explain a Protocol mismatch.
-    assert isinstance(ctx.api, TypeChecker)
-    return ctx.api
+def _methods_called(checker: TypeChecker, call: CallExpr) -> list[RegisterMethod]:
+    """The ``register`` that a call goes to: one for each registry that its receiver may be."""
+    receiver = receiver_of(call) if method_name(call) == "register" else None
+    if variable := variable_of(call.callee):
+        found = [RegisterMethod.of_type(variable.type)]
+    elif receiver:
+        with checker.msg.filter_errors():
+            typ = checker.lookup_type_or_none(receiver) or checker.get_expression_type(receiver)
+        found = [RegisterMethod.of_registry(each) for each in instances_in(typ)]
+    else:
+        found = []
+    return list(filter(None, found))

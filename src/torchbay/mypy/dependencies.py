@@ -27,6 +27,14 @@ def depend_on(checker: TypeChecker, typ: Type) -> None:
         checker.tree.plugin_deps.setdefault(trigger, set()).add(checker.tscope.current_target())
 
 
+def depend_on_name(checker: TypeChecker, module: str, name: str) -> None:
+    """Check the current code again when this name of a module changes, appears or goes."""
+    if module in checker.modules:
+        checker.module_refs.add(module)
+    trigger = make_trigger(f"{module}.{name}")
+    checker.tree.plugin_deps.setdefault(trigger, set()).add(checker.tscope.current_target())
+
+
 def depend_on_members(cls: TypeInfo, protocol: TypeInfo) -> None:
     """Count an edit to one of these members, in any base, as an edit to the class.
 

@@ -2,10 +2,14 @@
 
 REGISTRY = "torchbay.core.registry.Registry"
 SPEC = "torchbay.core.spec.Spec"
-ACCELERATOR_REGISTRY = "torchbay.accelerators.accelerator_registry.AcceleratorRegistry"
-REGISTRAR_CALLS = (
-    "torchbay.core.registry.Registrar.__call__",
-    "torchbay.accelerators.accelerator_registry.AcceleratorRegistrar.__call__",
-)
-PROTOCOLS = "torchbay.protocols"
-ACCELERATOR = f"{PROTOCOLS}.Accelerator"
+REQUIRED = "torchbay.core.required.REQUIRED"
+OPTIONAL_FOR = "torchbay.core.contract.optional_for"
+
+REGISTRAR = "torchbay.core.registry.Registrar"
+ACCELERATOR_REGISTRAR = "torchbay.accelerators.accelerator_registry.AcceleratorRegistrar"
+REGISTRAR_CALLS = (f"{REGISTRAR}.__call__", f"{ACCELERATOR_REGISTRAR}.__call__")
+ACCELERATOR = "torchbay.protocols.Accelerator"
+
+TRAINER = "torchbay.trainer.trainer.Trainer"
+RUNNERS = (TRAINER, "torchbay.engine.engine.Engine")
+INTEGRATIONS = "torchbay.integrations."
