@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import importlib
 from importlib.metadata import EntryPoint, distributions
-
-import attrs
+from typing import NamedTuple
 
 from torchbay.core.messages import describe_error, package_of
 from torchbay.errors import MisconfigurationException
 
 
-@attrs.frozen
-class Declaration:
+class Declaration(NamedTuple):
     """One entry point, with the name and version of its package as the origin."""
 
     entry_point: EntryPoint
@@ -22,8 +20,7 @@ class Declaration:
     extends_torch: bool
 
 
-@attrs.frozen
-class Plugin:
+class Plugin(NamedTuple):
     """Every declaration of one name. With more than one, the name is listed but cannot be used."""
 
     name: str
@@ -61,8 +58,7 @@ class Plugin:
         return len(self.declarations) == 1 and package_of(factory) == module.partition(".")[0]
 
 
-@attrs.frozen
-class Discovery:
+class Discovery(NamedTuple):
     plugins: list[Plugin]
     #: A sentence for each package that had to be left out.
     problems: list[str]

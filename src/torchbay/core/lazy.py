@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
@@ -25,15 +24,12 @@ class Target(Protocol):
         """Whether registering this factory is the target's own module registering itself."""
 
 
-@attrs.frozen
 class ImportPath:
     """The target of `Registry.add_lazy`."""
 
-    name: str
-    path: str
-
-    def __attrs_post_init__(self) -> None:
-        given: object = self.path
+    def __init__(self, name: str, path: str) -> None:
+        self.name, self.path = name, path
+        given: object = path
         module, _, attribute = given.partition(":") if isinstance(given, str) else ("", "", "")
         if not all(part.isidentifier() for part in f"{module}.{attribute}".split(".")):
             raise MisconfigurationException(
@@ -42,6 +38,8 @@ class ImportPath:
             )
 
     def load(self) -> object:
+        import pkgutil  # Not above, because `import torchbay` has a time budget.
+
         try:
             return pkgutil.resolve_name(self.path)
         except (Exception, SystemExit) as error:

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from inspect import Parameter
-from typing import Any, get_origin
-
-import attrs
+from typing import Any, NamedTuple, get_origin
 
 from torchbay.core.messages import did_you_mean, short_repr
 from torchbay.core.required import REQUIRED
 from torchbay.core.signatures import VARIADIC, annotated_signature_of
 
 
-@attrs.frozen
-class InitParam:
+class InitParam(NamedTuple):
     #: The keywords that set it. Only a pydantic field can have several.
     names: tuple[str, ...]
     #: As in `inspect`, but `REQUIRED` if there is none.
@@ -28,18 +25,14 @@ class InitParam:
         return self.names[0]
 
 
-@attrs.frozen
 class Parameters:
     """What can be passed to a factory by name."""
 
-    named: tuple[InitParam, ...]
-    #: Its ``**kwargs``, if it has them or if its signature cannot be read.
-    others: InitParam | None
-    by_name: Mapping[str, InitParam] = attrs.field(init=False)
-
-    @by_name.default
-    def _index(self) -> Mapping[str, InitParam]:
-        return {name: each for each in self.named for name in each.names}
+    def __init__(self, named: tuple[InitParam, ...], others: InitParam | None) -> None:
+        self.named = named
+        #: Its ``**kwargs``, if it has them or if its signature cannot be read.
+        self.others = others
+        self.by_name = {name: each for each in named for name in each.names}
 
     @classmethod
     def of(cls, factory: Callable[..., object]) -> Parameters:

@@ -39,7 +39,7 @@ class Registration(Generic[T]):
 
     def create(self, overrides: Mapping[str, object]) -> T:
         """Build, and check the product if its class is new: overrides may steer a function."""
-        product = self.builder.build(overrides)
+        product = (self._builder or self.builder).build(overrides)
         if type(product) is not self._validated_class:
             validate_product(self._contract, self.entry.name, self.entry.spec, product)
             self._validated_class = type(product)

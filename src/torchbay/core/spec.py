@@ -132,8 +132,7 @@ class Builder(Generic[S]):
         has_containers = any(isinstance(value, _CONTAINERS) for value in values.values())
         self._params = spec.init_params if has_containers else values
         self._is_constant = not has_containers and not self._by_position
-        self._required = {name for name, value in values.items() if value is REQUIRED}
-        # Overrides under these names need no check but that the required ones are among them.
+        # Overrides under these names need no check of their names.
         self._plain = {each.name for each in self._parameters.named if len(each.names) == 1}
 
     def without_overrides(self) -> Callable[[], S]:
@@ -145,7 +144,7 @@ class Builder(Generic[S]):
 
     def build(self, overrides: Mapping[str, object]) -> S:
         """Call it with `overrides` on top. They are passed as they are, and not copied."""
-        if self._required <= overrides.keys() <= self._plain:
+        if self._plain.issuperset(overrides):
             params = {**self._params, **overrides}
         else:
             params = self._parameters.merge(self._params, overrides)

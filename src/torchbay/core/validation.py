@@ -6,6 +6,7 @@ from torchbay.core.contract import Contract
 from torchbay.core.decorator_order import SWAP_DECORATORS, awaits_its_init, was_replaced
 from torchbay.core.messages import listed, qualified_name, short_repr, warn
 from torchbay.core.parameters import Parameters, without_type_arguments
+from torchbay.core.required import REQUIRED
 from torchbay.core.spec import Spec, require_factory
 from torchbay.errors import ContractError
 
@@ -26,7 +27,12 @@ def validate_spec(contract: Contract, name: str, spec: Spec[object]) -> None:
 # Any: what an import yields has no static type; the check here is what vouches for it.
 def validate_import(contract: Contract, name: str, target: Any) -> Spec[Any]:
     """Check the class, function or spec that a lazy or installed entry points at."""
-    spec = target if isinstance(target, Spec) else Spec(target)
+    spec: Spec[Any] = target
+    if not isinstance(target, Spec):
+        require_factory(target)
+        # An import path has no place for init params, so those without a default come later.
+        needed = [each.name for each in Parameters.of(target).named if each.default is REQUIRED]
+        spec = Spec(target, dict.fromkeys(needed, REQUIRED))
     validate_spec(contract, name, spec)
     return spec
 

@@ -1,7 +1,5 @@
 """Which backend a name, or ``"auto"``, stands for."""
 
-import pkgutil
-
 from torchbay.accelerators.accelerator_registry import AcceleratorRegistry
 from torchbay.accelerators.table import BUILT_IN
 from torchbay.core.messages import warn
@@ -87,8 +85,9 @@ def _priority(backend: Backend, registry: Registry[Accelerator]) -> int | None:
         return backend.priority()
     if backend.name not in BUILT_IN:
         return Backend(backend.name, vendor_device()).priority()
-    built_in = pkgutil.resolve_name(BUILT_IN[backend.name][0])
-    return Backend(backend.name, built_in()).priority()
+    built_in = Registry(Accelerator)
+    built_in.add_lazy(backend.name, BUILT_IN[backend.name][0])
+    return Backend.build(backend.name, built_in).priority()
 
 
 def _cannot_take_part(name: str, registry: Registry[Accelerator]) -> bool:
