@@ -9,7 +9,7 @@ from lightning.fabric.accelerators.registry import _AcceleratorRegistry
 
 from tests.benchmarks.ratios import interleaved, ratios, timed
 from tests.support.backends import Host
-from torchbay import Accelerator, Registry, registry
+from torchbay import REQUIRED, Accelerator, Registry, registry
 
 CALLS = 50_000
 ROUNDS = 21
@@ -39,6 +39,23 @@ def lookups():
     }
 
 
+def overrides():
+    """With a late init param. Of these, only torchbay checks the keyword before the call."""
+    ours, classes = Registry(Accelerator), ClassRegistry()
+    functions = catalogue.create("benchmark", "overrides")
+    ours.register("sota", Sota, a=REQUIRED)
+    classes.register("sota")(Sota)
+    functions.register("sota", func=Sota)
+    calls = {
+        "class-registry": lambda: classes.get("sota", a=2),
+        "torchbay": lambda: ours.create("sota", a=2),
+        "catalogue": lambda: functions.get("sota")(a=2),
+    }
+    return {
+        name: functools.partial(timeit.timeit, each, number=CALLS) for name, each in calls.items()
+    }
+
+
 def churn(size):
     names = Registry(Accelerator)
     for number in range(size):
@@ -55,6 +72,7 @@ def churn(size):
 
 def measure():
     yield from ratios("registry.get", interleaved(lookups(), ROUNDS), "ns", 1e9 / CALLS)
+    yield from ratios("registry.create", interleaved(overrides(), ROUNDS), "ns", 1e9 / CALLS)
     sizes = {"1,000 names": churn(1_000), "torchbay, 10,000 names": churn(10_000)}
     figures = interleaved(sizes, ROUNDS)
     yield from ratios("Register, get and remove", figures, "µs", 1e6 / len(EXTRA))

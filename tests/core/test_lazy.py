@@ -61,6 +61,15 @@ def test_nothing_is_imported_before_first_use(codecs, install):
     assert [clone.get("best").level, codecs.create("zip", level=2).level] == [9, 2]
 
 
+def test_what_a_lazy_factory_needs_is_given_later(codecs, install):
+    install("zipper", SOURCE.replace("level=1", "level"), "plugin = zipper:Zip")
+    codecs.add_lazy("lazy", "zipper:Zip")
+    for name in ("lazy", "plugin"):
+        assert codecs.create(name, level=2).level == 2
+        with pytest.raises(ContractError, match=r"REQUIRED init param.*'level'"):
+            codecs.get(name)
+
+
 @pytest.mark.parametrize(
     ("path", "error", "said"),
     [

@@ -107,6 +107,9 @@ def pyright(folder, *cases):
 
 def ty(folder, *cases):
     options = ["--python", sys.executable, "--output-format", "concise"]
+    # It does not run the .pth files through which one environment can extend another.
+    sites = [each for each in sys.path if each.endswith("site-packages")]
+    options += [f"--extra-search-path={each}" for each in sites if not each.startswith(sys.prefix)]
     return _errors("ty", folder, [*options, *cases], r"^(\S+):(\d+):\d+: error(.*)")
 
 
