@@ -1,8 +1,4 @@
-"""Programs that are less tidy than a tutorial. One launch of two ranks runs them all.
-
-Most are written for any number of ranks: a rank takes its rows of each batch, so that one process
-gives the answer to compare with.
-"""
+"""Programs that are less tidy than a tutorial. One launch of two ranks runs them all."""
 
 import copy
 import functools
@@ -14,56 +10,25 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.processes import torchrun
+from tests.strategies.harness import (
+    alone,
+    batches,
+    launch,
+    messages,
+    mlp,
+    program,
+    refusal,
+    run_all,
+    train,
+)
 from tests.support.training import assert_same, sgd
-from torchbay import Engine, MisconfigurationException
 from torchbay.strategies import DDP
+
+pytestmark = pytest.mark.slow
 
 RANKS = 2
 PLAIN = DDP(find_unused_parameters=False, bucket_cap_mb=1e-4)
 SAME_AS_ONE, OTHERS = {}, {}
-
-
-def program(table, *strategies):
-    def add(function):
-        for at, strategy in enumerate(strategies or ["ddp"]):
-            table[f"{function.__name__}-{at}"] = function, strategy
-        return function
-
-    return add
-
-
-def batches(worker, steps=3):
-    generator = torch.Generator().manual_seed(3)
-    return [
-        each.chunk(worker.world_size)[worker.rank]
-        for each in torch.randn(steps, 8, 4, generator=generator)
-    ]
-
-
-def mlp(*middle):
-    return nn.Sequential(nn.Linear(4, 4), *middle, nn.Tanh(), nn.Linear(4, 4))
-
-
-def train(worker, model, optimizer, loss=None, steps=3):
-    for batch in batches(worker, steps):
-        worker.backward(loss(batch) if loss else model(batch).square().mean())
-        worker.step(optimizer)
-        optimizer.zero_grad()
-    return worker.state_dict(model)
-
-
-def messages(function):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = function()
-    return result, " ".join(str(each.message) for each in caught)
-
-
-def refusal(function):
-    with pytest.raises(MisconfigurationException) as caught:
-        function()
-    return str(caught.value)
 
 
 @program(SAME_AS_ONE, "ddp", PLAIN)
@@ -397,22 +362,17 @@ def bytes_kept_by_synced_batch_norm(worker):
 
 def rank(folder):
     warnings.simplefilter("error")
-    return {
-        name: Engine(accelerator="cpu", strategy=strategy, timeout=60).spawn(function)[0]
-        for name, (function, strategy) in (SAME_AS_ONE | OTHERS).items()
-    }
+    return run_all(SAME_AS_ONE | OTHERS)
 
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    by_rank = torchrun(f"{__name__}:rank", tmp_path_factory.mktemp("ddp"), nodes=1, per_node=RANKS)
-    return {name: [each[name] for each in by_rank] for name in by_rank[0]}
+    return launch(f"{__name__}:rank", tmp_path_factory.mktemp("ddp"), RANKS)
 
 
 @pytest.mark.parametrize("name", SAME_AS_ONE)
 def test_the_weights_are_those_of_one_process(seen, name):
-    (wanted,) = Engine(accelerator="cpu").spawn(SAME_AS_ONE[name][0])
-    assert_same(seen[name][0], wanted, 1e-5)
+    assert_same(seen[name][0], alone(SAME_AS_ONE[name][0]), 1e-5)
     assert_same(*seen[name])
 
 

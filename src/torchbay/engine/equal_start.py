@@ -38,6 +38,8 @@ def start_equal(
     model: nn.Module, tensors: Sequence[Tensor], group: Group, device: torch.device
 ) -> None:
     """Overwrite those tensors of the model with rank 0's."""
+    if group.size == 1:
+        return
     name = type(model).__name__
     if any(map(nn.parameter.is_lazy, tensors)):
         raise MisconfigurationException(

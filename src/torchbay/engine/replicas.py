@@ -17,21 +17,28 @@ from torchbay.distributed.groups import Group
 from torchbay.engine.batchnorm import SyncedBatchNorm
 from torchbay.engine.direct_steps import DirectSteps
 from torchbay.engine.equal_start import Inventory, start_equal
+from torchbay.engine.meta_models import UnsetTensors
 from torchbay.engine.models import move_model
 from torchbay.engine.optimizers import OptimizerFactory, build_optimizer
+from torchbay.engine.placing import Placer
 from torchbay.engine.plan import Plan
 from torchbay.engine.precision import LossScaler
 from torchbay.errors import ContractError, MisconfigurationException
+from torchbay.strategies.autograd_graph import has_collective
 from torchbay.strategies.protocols import (
     BackwardPass,
     OptimizerStep,
     StrategyContext,
     StrategyRuntime,
     SupportsLoaderHooks,
+    SupportsPrepareInParts,
+    SupportsPrepareOptimizer,
     SupportsSharding,
+    SupportsStep,
 )
 from torchbay.strategies.single import SingleRuntime
 
+M = TypeVar("M", bound=nn.Module)
 O = TypeVar("O", bound=Optimizer)  # noqa: E741 - it reads well beside its bound
 
 
@@ -57,6 +64,12 @@ class Replicas:
             headline = f"{type(strategy).__name__}.start did not return a StrategyRuntime"
             raise ContractError(listed(headline, problems))
         cleanups.callback(self._runtime.close)
+        runtime: object = self._runtime
+        for message in Contract(StrategyRuntime).misspelt_hooks(type(runtime)):
+            warn(message)
+        self._own_step = runtime.step if isinstance(runtime, SupportsStep) else None
+        self._placer, self._cleanups = Placer(device, group), cleanups
+        self._unset: list[UnsetTensors] = []
         self._batchnorm = SyncedBatchNorm(group, is_filler, cleanups)
         #: ``None`` where no strategy has to hear of a step.
         self._direct: DirectSteps | None = None
@@ -72,21 +85,38 @@ class Replicas:
             strategy, SupportsSharding
         ) and strategy.shards_model(context.target)
 
-    def prepare(self, model: nn.Module, *, sync_batchnorm: bool) -> None:
+    def prepare(
+        self,
+        model: M,
+        *,
+        sync_batchnorm: bool,
+        initialize: Callable[[M], object] | None = None,
+    ) -> None:
         inventory = self._models.get(model)
-        if inventory is None or inventory.new_tensors(model):
+        if inventory is None:
+            runtime: object = self._runtime
+            in_parts = runtime if isinstance(runtime, SupportsPrepareInParts) else None
+            if unset := self._placer.place(model, in_parts, initialize):
+                self._unset.append(UnsetTensors(model, unset, self._cleanups))
+            self._take_on(model)
+        elif inventory.new_tensors(model):
             move_model(model, self._device)
-            if self._group.size > 1:
-                added = (inventory or Inventory()).new_tensors(model)
-                start_equal(model, added, self._group, self._device)
+            start_equal(model, inventory.new_tensors(model), self._group, self._device)
             self._take_on(model)
         if sync_batchnorm and self._group.size > 1:
             self._batchnorm.add(model)
 
     def build_optimizer(self, model: nn.Module, factory: OptimizerFactory[O]) -> O:
-        return build_optimizer(factory, model, self._models, is_shared=self._group.size > 1)
+        optimizer = build_optimizer(factory, model, self._models, is_shared=self._group.size > 1)
+        runtime: object = self._runtime
+        if isinstance(runtime, SupportsPrepareOptimizer):
+            runtime.prepare_optimizer(model, optimizer)
+        return optimizer
 
     def backward(self, loss: Tensor, weight: float) -> None:
+        while self._unset:  # In case the program does not call the model's own forward.
+            self._unset[-1].check()
+            self._unset.pop()
         if weight != 1.0:
             loss = loss * weight
         if self._scaler:
@@ -94,7 +124,9 @@ class Replicas:
         if self._direct is None:
             loss.backward()  # type: ignore[no-untyped-call]  # torch leaves it unannotated
         else:
-            self._runtime.backward(BackwardPass(loss, weight == 0 and self._is_filler()))
+            # Through a collective, a real batch of weight 0 still matters to the other ranks.
+            is_void = weight == 0 and (self._is_filler() or not has_collective(loss))
+            self._runtime.backward(BackwardPass(loss, is_void))
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         if model in self._models:
@@ -113,7 +145,10 @@ class Replicas:
         step = self._begin_step(OptimizerStep(optimizer, self._owners(held)), held)
         self._direct.is_paused = True
         try:
-            norm = self._clip_and_step(optimizer, max_norm)
+            if self._own_step:
+                norm = self._own_step(step, max_norm)
+            else:
+                norm = self._clip_and_step(optimizer, max_norm)
         finally:
             self._direct.is_paused = False
         self._runtime.after_step(step)

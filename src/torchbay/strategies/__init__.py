@@ -11,9 +11,13 @@ from torchbay.strategies.protocols import (
     StrategyRuntime,
     StrategyTarget,
     SupportsCheckTarget,
+    SupportsExplainError,
     SupportsLaunch,
     SupportsLoaderHooks,
+    SupportsPrepareInParts,
+    SupportsPrepareOptimizer,
     SupportsSharding,
+    SupportsStep,
 )
 from torchbay.strategies.table import registry
 
@@ -22,6 +26,7 @@ __all__ = [
     "FSDP",
     "BackwardPass",
     "Collectives",
+    "DeepSpeed",
     "Group",
     "LaunchConfig",
     "LoaderHooks",
@@ -33,9 +38,13 @@ __all__ = [
     "StrategyRuntime",
     "StrategyTarget",
     "SupportsCheckTarget",
+    "SupportsExplainError",
     "SupportsLaunch",
     "SupportsLoaderHooks",
+    "SupportsPrepareInParts",
+    "SupportsPrepareOptimizer",
     "SupportsSharding",
+    "SupportsStep",
     "XlaDDP",
     "XlaSPMD",
     "registry",
@@ -47,6 +56,7 @@ if TYPE_CHECKING:
     from torchbay.distributed.groups import Group
     from torchbay.launch.config import LaunchConfig, Process
     from torchbay.strategies.ddp import DDP
+    from torchbay.strategies.deepspeed import DeepSpeed
     from torchbay.strategies.fsdp import FSDP
     from torchbay.strategies.single import Single
     from torchbay.strategies.xla import XlaDDP, XlaSPMD
@@ -55,6 +65,7 @@ else:
     _LAZY = {
         "Collectives": "distributed.collectives",
         "DDP": "strategies.ddp",
+        "DeepSpeed": "strategies.deepspeed",
         "FSDP": "strategies.fsdp",
         "Group": "distributed.groups",
         "LaunchConfig": "launch.config",

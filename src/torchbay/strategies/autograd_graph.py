@@ -1,4 +1,4 @@
-"""What ddp has to know about a backward pass: what it reaches, and when it ends."""
+"""What a strategy has to know about a backward pass: what it reaches, and when it ends."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,7 @@ from torch.autograd.graph import Node
 
 # torch's own Python functions, which start no backward pass of their own.
 _PLAIN_FUNCTIONS = {"CompiledFunctionBackward", "BackwardHookFunctionBackward"}
+_COLLECTIVES = {"_SumOverRanksBackward", "_NormalizeBackward"}
 
 
 def reachable_leaves(loss: Tensor) -> set[int] | None:
@@ -19,18 +20,33 @@ def reachable_leaves(loss: Tensor) -> set[int] | None:
     """
     if loss.grad_fn is None:
         return {id(loss)}
-    leaves, seen, pending = set(), {loss.grad_fn}, [loss.grad_fn]
-    while pending:
-        node: object = (current := pending.pop())
-        if isinstance(node, BackwardCFunction) and type(node).__name__ not in _PLAIN_FUNCTIONS:
+    leaves = set()
+    for node in _nodes(loss.grad_fn):
+        if _is_python(node) and type(node).__name__ not in _PLAIN_FUNCTIONS:
             return None
-        if not (edges := current.next_functions):
-            leaves.add(id(getattr(node, "variable", None)))
-        for following, _ in edges:
+        if hasattr(node, "variable"):
+            leaves.add(id(node.variable))
+    return leaves
+
+
+def has_collective(loss: Tensor) -> bool:
+    """Whether the graph holds one of ours: `all_gather`, or synced batch norm."""
+    nodes = _nodes(loss.grad_fn) if loss.grad_fn else []
+    return any(type(each).__name__ in _COLLECTIVES for each in nodes)
+
+
+def _nodes(root: Node) -> list[Node]:
+    nodes, seen = [root], {root}
+    for node in nodes:
+        for following, _ in node.next_functions:
             if following is not None and following not in seen:
                 seen.add(following)
-                pending.append(following)
-    return leaves
+                nodes.append(following)
+    return nodes
+
+
+def _is_python(node: object) -> bool:
+    return isinstance(node, BackwardCFunction)
 
 
 def is_in_backward() -> bool:

@@ -22,7 +22,7 @@ class BufferSync:
         self._slots = dict(_slots(model))
 
     def __call__(self) -> None:
-        if not self._slots:
+        if not self._slots or self._collectives.world_size == 1:
             return
         device, own = self._collectives.device, {}
         for at, ((module, name), original) in enumerate(self._slots.items()):

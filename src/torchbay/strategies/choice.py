@@ -43,7 +43,9 @@ def choose_strategy(wanted: object, backend: Backend, devices: int) -> Choice:
     choice = None if _is_auto(wanted) else _given(wanted)
     supported = supported_strategies(backend)
     possible = [name for name in supported if devices == 1 or name != _SINGLE]
-    if choice and _built_in_name(choice.strategy) in (None, *possible):
+    # ZeRO needs what ddp needs, and backends that are older than it cannot have named it.
+    implied = ["deepspeed"] if "ddp" in possible else []
+    if choice and _built_in_name(choice.strategy) in (None, *possible, *implied):
         return choice
     if not possible:
         raise MisconfigurationException(

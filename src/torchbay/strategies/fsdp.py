@@ -1,35 +1,51 @@
-"""Parameters, gradients and optimizer state split among the devices, by torch's FSDP2."""
+"""The settings of the ``fsdp`` strategy."""
 
-from __future__ import annotations
-
-import collections
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Collection
 
 import attrs
 from torch import nn
 
-from torchbay.distributed.dtensors import is_sharded
+from torchbay.core.messages import short_repr
+from torchbay.core.options import flag, whole_number
 from torchbay.errors import MisconfigurationException
-from torchbay.strategies.buffers import BufferSync
 from torchbay.strategies.choice import has_streams
-from torchbay.strategies.protocols import (
-    OptimizerStep,
-    StrategyContext,
-    StrategyRuntime,
-    StrategyTarget,
-)
+from torchbay.strategies.fsdp_units import Wrap
+from torchbay.strategies.protocols import StrategyContext, StrategyRuntime, StrategyTarget
 from torchbay.strategies.single import SingleRuntime
 
-if TYPE_CHECKING:
-    from torch.distributed.fsdp import FSDPModule
+_HINTS = {
+    "mixed torch.Tensor and DTensor": "a sharded parameter was used outside the model's forward",
+    "FSDP does not support deepcopy": "a sharded model cannot be copied",
+}
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
-
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class FSDP:
     """Parameters, gradients and optimizer state split among the devices, by torch's FSDP2."""
+
+    #: The modules that are gathered one at a time: their classes, or a predicate. By default they
+    #: are the blocks in any ``ModuleList``, ``ModuleDict`` or ``Sequential``.
+    wrap: Wrap | None = attrs.field(default=None, hash=False)
+    #: How many copies of the model the devices hold together. Above 1 this is HSDP: neighbouring
+    #: ranks share one copy, and only gradients cross between the copies.
+    replicas: int = 1
+    #: Under mixed precision, whether weights are gathered in the 16-bit type. Gradients are
+    #: averaged in float32 either way.
+    low_precision_gathers: bool = True
+
+    def __attrs_post_init__(self) -> None:
+        whole_number("replicas", self.replicas)
+        flag("low_precision_gathers", self.low_precision_gathers)
+        wrap: object = self.wrap
+        if isinstance(wrap, Collection):
+            is_valid = all(isinstance(each, type) and issubclass(each, nn.Module) for each in wrap)
+        else:
+            is_valid = wrap is None or (callable(wrap) and not isinstance(wrap, type | nn.Module))
+        if not is_valid:
+            raise MisconfigurationException(
+                f"wrap={short_repr(wrap)}: this must be a set of module classes, or a function of "
+                "a module. Write, for example, wrap={Block}."
+            )
 
     def check_target(self, target: StrategyTarget) -> None:
         kind = target.devices[0].type
@@ -38,69 +54,27 @@ class FSDP:
                 f"strategy='fsdp' needs streams, and torch has none for {kind} devices. "
                 "Use strategy='ddp'."
             )
+        if target.world_size > 1 and target.world_size % self.replicas:
+            raise MisconfigurationException(
+                f"replicas={self.replicas} does not divide the {target.world_size} devices. "
+                "Pass a number that does, such as the number of machines."
+            )
 
     def shards_model(self, target: StrategyTarget) -> bool:
         return target.world_size > 1
 
     def start(self, context: StrategyContext) -> StrategyRuntime:
-        return _FSDPRuntime(context) if context.collectives.world_size > 1 else SingleRuntime()
+        if context.collectives.world_size == 1:
+            return SingleRuntime()
+        # Here, because it takes a second to import, which the launching process can do without.
+        from torchbay.strategies.fsdp_runtime import FSDPRuntime
 
+        return FSDPRuntime(context, self.wrap, self.replicas, self.low_precision_gathers)
 
-class _FSDPRuntime(SingleRuntime):
-    """`no_sync` does nothing: holding gradients back would keep them whole."""
-
-    def __init__(self, context: StrategyContext) -> None:
-        self._context = context
-        self._sharded: dict[nn.Module, FSDPModule] = {}
-        self._buffers: dict[nn.Module, BufferSync] = {}
-
-    def prepare(self, model: nn.Module) -> None:
-        # These take a second to import, which the launching process can do without.
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
-        self._buffers[model] = BufferSync(model, self._context.collectives)
-        if model in self._sharded:
-            self._sharded[model].reshard()
-            if added := [name for name, each in model.named_parameters() if not is_sharded(each)]:
-                raise MisconfigurationException(
-                    f"strategy='fsdp' cannot take on the parameters {added[:5]}, which were added "
-                    "after prepare. Build the whole model first, or prepare the new part apart."
-                )
-            return
-        if scalars := [name for name, each in model.named_parameters() if each.ndim == 0]:
-            raise MisconfigurationException(
-                f"strategy='fsdp' cannot split the parameters {scalars}, which have no dimension. "
-                "Give them the shape (1,), or use strategy='ddp'."
-            )
-        mesh = init_device_mesh(self._context.device.type, (self._context.collectives.world_size,))
-        uses = collections.Counter(_parameter_uses(model))
-        for block in list(_blocks(model)):
-            own = collections.Counter(_parameter_uses(block))
-            # A weight that is tied to one outside stays with the whole model.
-            if own and all(uses[parameter] == count for parameter, count in own.items()):
-                fully_shard(block, mesh=mesh)
-        self._sharded[model] = fully_shard(model, mesh=mesh)
-
-    def before_step(self, step: OptimizerStep) -> None:
-        # A forward pass without a backward one leaves whole copies, which the step would outdate.
-        for model in step.models:
-            self._sharded[model].reshard()
-
-    def after_step(self, step: OptimizerStep) -> None:
-        for model in step.models:
-            self._buffers[model]()
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The repeated blocks of a model, which are gathered one at a time."""
-    for child in module.children():
-        is_block = isinstance(module, _CONTAINERS) and any(True for _ in child.children())
-        if is_block and type(child).forward is not nn.Module.forward:
-            yield child
-        else:
-            yield from _blocks(child)
-
-
-def _parameter_uses(module: nn.Module) -> Iterator[int]:
-    return (id(each) for _, each in module.named_parameters(remove_duplicate=False))
+    def explain_error(self, error: Exception) -> str | None:
+        cause = next((cause for sign, cause in _HINTS.items() if sign in str(error)), None)
+        return cause and (
+            f"Under strategy='fsdp', {cause}. Call the model itself or its generate method; "
+            "torch.distributed.fsdp.register_fsdp_forward_method adds another. For a copy or an "
+            "average of the weights, call worker.state_dict(model) on every rank."
+        )

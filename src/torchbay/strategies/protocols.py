@@ -63,7 +63,8 @@ class BackwardPass:
     #: The loss, already weighted and scaled. The mean of its gradient over the ranks is that of
     #: one device.
     loss: torch.Tensor
-    #: Whether this rank has run out of data and repeats a batch at weight 0.
+    #: Whether the batch has the weight 0, as when this rank has run out of data. Its gradients are
+    #: best dropped: they may be NaN, and its branches should not count as used.
     is_filler: bool = False
 
 
@@ -98,7 +99,10 @@ class StrategyRuntime(Protocol):
 
     @abstractmethod
     def before_step(self, step: OptimizerStep, /) -> None:
-        """Make the gradients ready. They are unscaled and clipped after this."""
+        """Make the gradients ready. They are unscaled and clipped after this.
+
+        It may be called twice for one step, where one optimizer steps another.
+        """
 
     @abstractmethod
     def after_step(self, step: OptimizerStep, /) -> None:
@@ -107,6 +111,40 @@ class StrategyRuntime(Protocol):
     @abstractmethod
     def close(self) -> None:
         """Take any hooks off the models. It also runs after a failure, so make no collective."""
+
+
+@optional_for(StrategyRuntime)
+@runtime_checkable
+class SupportsPrepareInParts(Protocol):
+    """Without it, a runtime gets a model that is whole on the device."""
+
+    def prepare_in_parts(self, model: nn.Module, place: Callable[[nn.Module], None], /) -> None:
+        """Shard a model that is still on the host or the meta device. ``prepare`` follows.
+
+        ``place(part)`` moves that part to the device, and gives it rank 0's weights. It passes
+        over DTensors, and over meta tensors, which get their memory afterwards.
+        """
+
+
+@optional_for(StrategyRuntime)
+@runtime_checkable
+class SupportsPrepareOptimizer(Protocol):
+    """Without it, a runtime first sees an optimizer when that steps."""
+
+    def prepare_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer, /) -> None:
+        """Take on the optimizer that `Worker.prepare` has built for the model, in place."""
+
+
+@optional_for(StrategyRuntime)
+@runtime_checkable
+class SupportsStep(Protocol):
+    """Without it, `Worker.step` unscales, clips and steps with torch's own functions."""
+
+    def step(self, step: OptimizerStep, max_norm: float | None, /) -> torch.Tensor | None:
+        """Clip and step. With `max_norm`, return the norm before clipping.
+
+        A strategy whose runtime has this must refuse ``"16-mixed"``, whose loss is scaled.
+        """
 
 
 @runtime_checkable
@@ -134,6 +172,15 @@ class SupportsSharding(Protocol):
 
     def shards_model(self, target: StrategyTarget, /) -> bool:
         """Whether preparing cannot be undone. The Trainer then copies the trained weights back."""
+
+
+@optional_for(Strategy)
+@runtime_checkable
+class SupportsExplainError(Protocol):
+    """Without it, an error in a worker is raised as it is."""
+
+    def explain_error(self, error: Exception, /) -> str | None:
+        """The cause and the remedy, if the strategy is why the program raised that error."""
 
 
 @optional_for(Strategy)

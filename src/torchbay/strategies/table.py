@@ -10,6 +10,7 @@ BUILT_IN = {
     "single": (f"{_HERE}.single:Single", "One device, in the calling process"),
     "ddp": (f"{_HERE}.ddp:DDP", "A whole model on each device, on torch's DDP"),
     "fsdp": (f"{_HERE}.fsdp:FSDP", "A model split among the devices, on torch's FSDP2"),
+    "deepspeed": (f"{_HERE}.deepspeed:DeepSpeed", "DeepSpeed's ZeRO, at stage 2"),
     "xla_spmd": (f"{_HERE}.xla:XlaSPMD", "One process for all XLA devices of a machine"),
     "xla_ddp": (f"{_HERE}.xla:XlaDDP", "One process for each XLA device"),
 }

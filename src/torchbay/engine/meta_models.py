@@ -1,0 +1,110 @@
+"""Giving memory to a model that was built on the meta device, and noticing what stays unset."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from torchbay.distributed.dtensors import is_sharded
+from torchbay.errors import MisconfigurationException
+
+# What an unset tensor holds in each byte, where its type has no NaN.
+_UNSET_BYTE = 0xA5
+
+
+def meta_names(model: nn.Module) -> list[str]:
+    return [name for name, each in _named_tensors(model) if each.is_meta]
+
+
+@torch.no_grad()
+def materialize(model: nn.Module, device: torch.device) -> None:
+    """As ``to_empty``, but ties and the tensors that have values survive."""
+    owners = [
+        (module, name, id(each))
+        for module in model.modules()
+        for members in (module.named_parameters, module.named_buffers)
+        for name, each in members(recurse=False, remove_duplicate=False)
+    ]
+
+    def allocate(tensor: Tensor) -> Tensor:
+        if not tensor.is_meta:
+            return tensor.to(device)
+        empty = torch.empty_like(tensor, device=device)
+        own = _local(empty)
+        own.fill_(torch.nan) if own.is_floating_point() else _bytes(own).fill_(_UNSET_BYTE)
+        return empty
+
+    model._apply(allocate)  # type: ignore[no-untyped-call]  # noqa: SLF001
+    first: dict[int, Tensor] = {}
+    for module, name, tie in owners:
+        if first.setdefault(tie, getattr(module, name)) is not getattr(module, name):
+            setattr(module, name, first[tie])
+
+
+class UnsetTensors:
+    """Refuses the first use of a model in which a tensor has no values yet."""
+
+    def __init__(self, model: nn.Module, names: list[str], cleanups: contextlib.ExitStack) -> None:
+        self._model, self._names = model, self._still_unset(model, names)
+        # Nothing could fill these later, so there is no reason to wait.
+        if orphans := sorted(set(self._names) - _state_names(model)):
+            raise MisconfigurationException(
+                f"The buffers {orphans[:5]} of the {type(model).__name__} were built on the meta "
+                "device, and no checkpoint holds them. Set them in `initialize`, or build them on "
+                "the CPU."
+            )
+        self._hooks = cleanups.enter_context(contextlib.ExitStack())
+        if self._names:
+            before_forward = model.register_forward_pre_hook(lambda *_: self.check(), prepend=True)
+            self._hooks.enter_context(before_forward)
+
+    def check(self) -> None:
+        if not self._names:
+            return
+        if names := self._still_unset(self._model, self._names):
+            raise MisconfigurationException(
+                f"{len(names)} tensor(s) of the {type(self._model).__name__}, such as "
+                f"{names[:3]}, were built on the meta device and have no values. Set them in "
+                "`initialize`, or load a checkpoint before the model is used."
+            )
+        self._names = []
+        self._hooks.close()
+
+    @staticmethod
+    def _still_unset(model: nn.Module, names: list[str]) -> list[str]:
+        tensors = dict(_named_tensors(model))
+        return [name for name in names if name in tensors and _is_unset(_local(tensors[name]))]
+
+
+def _is_unset(tensor: Tensor) -> bool:
+    if tensor.is_meta:
+        return True
+    if tensor.is_floating_point():
+        return bool(tensor.isnan().any())
+    return tensor.numel() > 0 and bool((_bytes(tensor) == _UNSET_BYTE).all())
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """This rank's part. A strategy that keeps it elsewhere leaves an empty tensor here."""
+    with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
+        return tensor.to_local() if is_sharded(tensor) else tensor.detach()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from model.named_parameters()
+    yield from model.named_buffers()
+
+
+def _state_names(model: nn.Module) -> set[str]:
+    """As the keys of ``state_dict``, which may make collectives or rename them."""
+    transient = {
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name in module._non_persistent_buffers_set  # noqa: SLF001
+    }
+    return {name for name, _ in _named_tensors(model)} - transient

@@ -1,0 +1,75 @@
+"""Bringing a model onto a worker's device: whole or in parts, from the host or from meta."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from torchbay.distributed.dtensors import is_sharded
+from torchbay.distributed.groups import Group
+from torchbay.engine.equal_start import start_equal
+from torchbay.engine.meta_models import materialize, meta_names
+from torchbay.engine.models import move_model
+from torchbay.engine.whole_weights import WholeWeights
+from torchbay.errors import ContractError, MisconfigurationException
+from torchbay.strategies.protocols import SupportsPrepareInParts
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@attrs.frozen
+class Placer:
+    _device: torch.device
+    _group: Group
+
+    def place(
+        self,
+        model: M,
+        sharder: SupportsPrepareInParts | None,
+        initialize: Callable[[M], object] | None,
+    ) -> list[str]:
+        """Give every rank the same weights. Return the names of the tensors that were on meta."""
+        names = meta_names(model)
+        if initialize is not None:
+            _require_use(initialize, model, names)
+        if sharder:
+            sharder.prepare_in_parts(model, self._place_part)
+        if not names:
+            if not sharder:
+                self._place_part(model)
+            return []
+        materialize(model, self._device)
+        if initialize:
+            with torch.no_grad(), WholeWeights(self._group):
+                initialize(model)
+        self._place_part(model)  # `initialize` may have made buffers on the host.
+        return names
+
+    def _place_part(self, part: nn.Module) -> None:
+        if meta_names(part):
+            # Only what has values, such as the pretrained parts of a model with a new head.
+            tensors = [each for each in _unsharded(part) if not each.is_meta]
+            for each in tensors:
+                each.data = each.data.to(self._device)
+        else:
+            move_model(part, self._device)
+            tensors = _unsharded(part)
+        start_equal(part, tensors, self._group, self._device)
+
+
+def _unsharded(part: nn.Module) -> list[Tensor]:
+    return [each for each in (*part.parameters(), *part.buffers()) if not is_sharded(each)]
+
+
+def _require_use(initialize: object, model: nn.Module, names: list[str]) -> None:
+    if not callable(initialize):
+        raise ContractError(
+            f"initialize is a {type(initialize).__name__}, but it must be a function of the model."
+        )
+    if not names:
+        raise MisconfigurationException(
+            f"`initialize` is for a model on the meta device, and the {type(model).__name__} has "
+            "its values already. Build it inside `with torch.device('meta'):`, or leave it out."
+        )

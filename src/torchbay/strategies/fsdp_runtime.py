@@ -1,0 +1,201 @@
+"""FSDP2 in one worker, with what it needs to give one device's gradients."""
+
+import datetime
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import (
+    FSDPModule,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+
+from torchbay.core.messages import short_repr, warn
+from torchbay.data.batches import leaves
+from torchbay.distributed.dtensors import is_sharded
+from torchbay.errors import MisconfigurationException
+from torchbay.strategies.buffers import BufferSync
+from torchbay.strategies.fsdp_precision import LOW_PRECISIONS, keep_autocast_types
+from torchbay.strategies.fsdp_units import Wrap, units_of
+from torchbay.strategies.lockstep import Lockstep
+from torchbay.strategies.protocols import BackwardPass, OptimizerStep, StrategyContext
+from torchbay.strategies.single import SingleRuntime
+
+_OUT_OF_STEP = (
+    "Under strategy='fsdp', the ranks ran different blocks of the model, or ran them in another "
+    "order, so their weights cannot be gathered. Keep any branch on the data inside one block, "
+    "with FSDP(wrap={ThatBlock}), or use strategy='ddp'."
+)
+
+
+@attrs.define(eq=False)
+class _Weight:
+    """One parameter, which FSDP swaps for a gathered one while its unit runs."""
+
+    module: nn.Module
+    name: str
+    #: The program's hooks from before sharding. Any: torch leaves them untyped.
+    gradient_hooks: list[Callable[[Tensor], Any]]
+    accumulation_hooks: list[Callable[[Tensor], Any]]
+    sharded: Tensor = attrs.field(init=False)
+    gathered: Tensor | None = None
+    #: Whether its gradient is more than the zeros that stand in for a missing one.
+    is_used: bool = True
+
+
+class FSDPRuntime(SingleRuntime):
+    """`no_sync` does nothing: holding gradients back would keep them whole."""
+
+    def __init__(
+        self, context: StrategyContext, wrap: Wrap | None, replicas: int, gathers_low: bool
+    ) -> None:
+        self._context, self._wrap, self._replicas = context, wrap, replicas
+        self._dtype = LOW_PRECISIONS.get(context.target.precision) if gathers_low else None
+        self._lockstep = Lockstep(context, _OUT_OF_STEP)
+        self._weights: dict[nn.Module, list[_Weight]] = {}
+        self._buffers: dict[nn.Module, BufferSync] = {}
+        self._units = 0
+        self._is_filler = False
+
+    def prepare_in_parts(self, model: nn.Module, place: Callable[[nn.Module], None]) -> None:
+        if any(isinstance(each, FSDPModule) for each in model.modules()):
+            raise MisconfigurationException(
+                f"Part of the {type(model).__name__} is sharded already. Under strategy='fsdp', "
+                "prepare either the whole model or its parts."
+            )
+        units = units_of(model, self._wrap)
+        if self._wrap and len(units) == 1 and not self._weights:
+            warn(
+                f"wrap={short_repr(self._wrap)} matches no part of the {type(model).__name__} "
+                "that can be sharded alone, so every forward pass gathers all of it."
+            )
+        policy = MixedPrecisionPolicy()
+        if self._dtype:
+            policy = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
+            keep_autocast_types(model, self._dtype, self._context.device.type)
+        self._weights[model] = []
+        for unit in units:
+            weights = list(_weights_of(unit))
+            place(unit)
+            # Before FSDP's own, which starts to gather as the backward pass reaches the unit.
+            self._units += 1
+            unit.register_forward_hook(functools.partial(self._after_forward, self._units, weights))
+            fully_shard(unit, mesh=self._mesh, mp_policy=policy)
+            unit.register_forward_pre_hook(functools.partial(self._meet, self._units), prepend=True)
+            unit.register_forward_pre_hook(functools.partial(self._watch_gathered, weights))
+            self._weights[model] += weights
+        model.register_forward_hook(self._lockstep.check)
+        if callable(getattr(model, "generate", None)):
+            register_fsdp_forward_method(model, "generate")
+
+    def prepare(self, model: nn.Module) -> None:
+        _reshard(model)
+        if added := [name for name, each in model.named_parameters() if not is_sharded(each)]:
+            raise MisconfigurationException(
+                f"strategy='fsdp' cannot take on the parameters {added[:5]}, which were added "
+                "after prepare. Build the whole model first, or prepare the new part apart."
+            )
+        for weight in self._weights[model]:
+            weight.sharded = weight.module.get_parameter(weight.name)
+        self._buffers[model] = BufferSync(model, self._context.collectives)
+
+    def backward(self, backward: BackwardPass) -> None:
+        self._is_filler = backward.is_filler
+        try:
+            torch.autograd.backward(backward.loss)
+        finally:
+            self._is_filler = False
+
+    def before_step(self, step: OptimizerStep) -> None:
+        weights = [each for model in step.models for each in self._weights[model]]
+        used_anywhere = self._lockstep.check_and_merge([each.is_used for each in weights])
+        for weight, is_used in zip(weights, used_anywhere, strict=True):
+            weight.is_used = is_used
+            if not is_used:  # As on one device, it gets no momentum and no weight decay.
+                weight.sharded.grad = None
+        # A forward pass without a backward one leaves whole copies, which the step would outdate.
+        for model in step.models:
+            _reshard(model)
+
+    def after_step(self, step: OptimizerStep) -> None:
+        for model in step.models:
+            self._buffers[model]()
+
+    def _meet(self, unit: int, *_: object) -> None:
+        self._lockstep.note_and_check_early(unit)
+
+    def _watch_gathered(self, weights: list[_Weight], *_: object) -> None:
+        for weight in weights:
+            gathered = weight.module.get_parameter(weight.name)
+            if gathered is not weight.gathered and gathered.requires_grad:
+                weight.gathered = gathered
+                gathered.register_hook(functools.partial(self._on_gradient, weight))  # type: ignore[no-untyped-call]
+                for hook in weight.accumulation_hooks:
+                    gathered.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+
+    def _on_gradient(self, weight: _Weight, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        if self._is_filler:
+            return torch.zeros_like(gradient)
+        weight.is_used, dtype = True, gradient.dtype
+        # A sharded parameter is in no graph, so torch would never call its hooks.
+        later = weight.sharded._backward_hooks or {}  # noqa: SLF001
+        for hook in (*weight.gradient_hooks, *later.values()):
+            changed = hook(gradient.to(weight.sharded.dtype))
+            gradient = gradient if changed is None else changed
+        return gradient.to(dtype)
+
+    def _after_forward(
+        self, unit: int, weights: list[_Weight], module: nn.Module, inputs: object, output: object
+    ) -> None:
+        tensors = [t for t in leaves(output) if isinstance(t, Tensor) and t.requires_grad]
+        if tensors:
+            hook = functools.partial(self._before_backward, unit, weights)
+            torch.autograd.graph.register_multi_grad_hook(tensors, hook, mode="any")
+
+    def _before_backward(self, unit: int, weights: list[_Weight], gradient: object) -> None:
+        """FSDP sends only the gradients that exist, so ranks that branch need all to exist."""
+        self._meet(-unit)
+        for weight in weights:
+            gathered = weight.gathered
+            if gathered is not None and gathered.requires_grad and gathered.grad is None:
+                weight.is_used &= weight.sharded.grad is not None
+                gathered.grad = torch.zeros_like(gathered)
+
+    @functools.cached_property
+    def _mesh(self) -> DeviceMesh:
+        kind, size = self._context.device.type, self._context.collectives.world_size
+        if self._replicas == 1:
+            return init_device_mesh(kind, (size,))
+        # By hand, because a mesh would make its groups without our timeout.
+        ranks = torch.arange(size, dtype=torch.int32, device="cpu").view(self._replicas, -1)
+        limit = datetime.timedelta(seconds=self._context.timeout)
+        groups = [
+            dist.new_subgroups_by_enumeration(each.tolist(), limit)[0]  # type: ignore[no-untyped-call]
+            for each in (ranks.T, ranks)
+        ]
+        return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replicate", "shard"))
+
+
+def _weights_of(unit: nn.Module) -> Iterable[_Weight]:
+    """The parameters that no inner unit has taken."""
+    for path, parameter in unit.named_parameters():
+        if not is_sharded(parameter):
+            owner, _, name = path.rpartition(".")
+            before = parameter._backward_hooks or {}  # noqa: SLF001
+            after = parameter._post_accumulate_grad_hooks or {}  # noqa: SLF001
+            yield _Weight(unit.get_submodule(owner), name, [*before.values()], [*after.values()])
+
+
+def _reshard(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

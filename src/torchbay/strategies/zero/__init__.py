@@ -1,0 +1,1 @@
+"""The ``deepspeed`` strategy at work. Only a worker imports this."""

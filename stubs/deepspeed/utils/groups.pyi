@@ -1,0 +1,1 @@
+_WORLD_GROUP: object
