@@ -12,6 +12,7 @@ from typing import (
     TYPE_CHECKING,
     Annotated,
     Any,
+    Final,
     Generic,
     Literal,
     NamedTuple,
@@ -68,9 +69,9 @@ class Schedule:
     then: "Schedule | None" = None
 
 
-@dataclasses.dataclass
+@attrs.frozen
 class Decay:
-    steps: int
+    steps: int = attrs.field(converter=int)
 
 
 @attrs.frozen
@@ -116,6 +117,7 @@ ACCEPTED = [
     (bool, ["True", "yes", "1", 1], True),
     (str, [" 007"], " 007"),
     (Port, ["80"], 80),
+    (Final[int], ["2"], 2),
     (Annotated[int, "a note"], ["2"], 2),
     (Literal[16, 32], ["16", 16], 16),
     (Literal[1, "1"], ["1"], "1"),
@@ -184,6 +186,7 @@ REFUSED = [
     (Limits, [{"low": 1, "high": 2}], "has no key 'high'"),
     (Warmup, [{"steps": -1}], "value: ValueError: 'steps' must be >= 0"),
     (Warmup, [{"step": 1}], "Did you mean 'steps'?"),
+    (Decay, [{"steps": 2.5}], "value.steps: 2.5 must be a whole number"),
     (Warmup | Decay, [{"steps": 1}], "fits each of"),
     (Callable[[], int], ["os:getpid"], "a config cannot make one"),
     (type[int], ["builtins.int"], "a config cannot make one"),
@@ -273,6 +276,25 @@ def test_only_the_annotations_of_given_values_are_evaluated():
     assert load(functools.partial(factory), {"size": "2"}).init_params == {"size": 2}
     with pytest.raises(MisconfigurationException, match=r"share: .*'Fraction'.*TYPE_CHECKING"):
         load(factory, {"share": "1/2"})
+
+
+def test_names_that_only_type_checkers_see_do_not_spoil_the_rest():
+    scheduler = torch.optim.lr_scheduler.MultiStepLR  # Its module imports Iterable in that way.
+    spec = load(scheduler, {"milestones": "1,2"}, optimizer=REQUIRED, milestones=REQUIRED)
+    assert spec.init_params["milestones"] == [1, 2]
+    assert convert("float | np.ndarray[int] | Tensor", "0.5") == 0.5
+    assert convert("Tensor", torch.int8) is torch.int8
+
+
+def test_a_keyword_that_is_passed_on_follows_the_base_class():
+    class Parent:
+        def __init__(self, shuffle: bool = True): ...
+
+    class Child(Parent):
+        def __init__(self, **kwargs: Any): ...
+
+    spec = load(Child, {"shuffle": "False", "other": "1"})
+    assert spec.init_params == {"shuffle": False, "other": "1"}
 
 
 def test_an_inherited_field_is_evaluated_in_its_own_module():

@@ -79,7 +79,7 @@ class Parameters:
             each.name if each.default is REQUIRED else f"{each.name}={short_repr(each.default)}"
             for each in self.named
         )
-        return f"({', '.join(shown)})"
+        return f"({', '.join(shown)})" if self.named else "none"
 
 
 def without_type_arguments(factory: Callable[..., object]) -> Callable[..., object]:

@@ -1,41 +1,69 @@
 """Finding the type of an init param. Only those that a config gives are ever evaluated."""
 
 import collections
+import collections.abc
 import dataclasses
 import enum
 import functools
 import inspect
 import sys
 import types
+import typing
 from collections.abc import Callable
 from inspect import Parameter
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, TypeVar, get_args, get_origin
 
+import attrs
 from typing_extensions import get_type_hints
 
 from torchbay.core.config.problems import InvalidValueError, Problem
-from torchbay.core.messages import describe_error
-from torchbay.core.parameters import InitParam, without_type_arguments
+from torchbay.core.messages import describe_error, short_repr
+from torchbay.core.parameters import InitParam, Parameters, without_type_arguments
+
+# Modules often import these only for type checkers, as torch's schedulers do.
+_STANDARD_NAMES: dict[str, object] = {
+    **vars(typing),
+    **vars(collections.abc),
+    "Path": Path,
+}
+
+
+class Undefined(type):
+    """Stands for a type that exists only for type checkers, so that the rest of a union works."""
+
+    def __getitem__(cls, arguments: object) -> "Undefined":
+        return cls
+
+    def __getattr__(cls, name: str) -> "Undefined":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return cls
 
 
 # Any, throughout: an annotation is whatever the typing module makes of it.
 def type_of(factory: Callable[..., object], param: InitParam) -> Any:
     """The evaluated annotation; ``Parameter.empty`` if there is none."""
-    if param.annotation is Parameter.empty:
+    annotation = param.annotation
+    if annotation is Parameter.empty:
+        annotation = _declared_type(factory, param.name)
+    if annotation is Parameter.empty:
         return Parameter.empty
-    holder = types.SimpleNamespace(__annotations__={"value": param.annotation})
     try:
-        hint = get_type_hints(holder, {}, _namespace(factory, param.name))["value"]
+        hint = _evaluate(annotation, _namespace(factory, param.name))
     except Exception as error:
-        message = (
-            f"its annotation {param.annotation!r} cannot be evaluated ({describe_error(error)}). "
-            "Import the type at the top of the module, outside `if TYPE_CHECKING`."
-        )
+        shown = short_repr(annotation)
+        message = f"its annotation {shown} cannot be evaluated ({describe_error(error)})."
         raise InvalidValueError(Problem(message)) from error
-    return _with_type_arguments(
-        hint.type if isinstance(hint, dataclasses.InitVar) else hint, factory
-    )
+    hint = hint.type if isinstance(hint, dataclasses.InitVar) else hint
+    return _with_type_arguments(hint, factory)
+
+
+def base_that_takes(factory: Callable[..., object], name: str) -> type | None:
+    """The base class to which ``**kwargs`` would pass this keyword on."""
+    cls = without_type_arguments(factory)
+    bases = cls.__mro__[1:-1] if isinstance(cls, type) else ()
+    return next((base for base in bases if name in Parameters.of(base).by_name), None)
 
 
 def type_like(example: object) -> Any:
@@ -48,6 +76,27 @@ def type_like(example: object) -> Any:
         item = type_like(example[0]) if example else Any
         return types.GenericAlias(type(example), item if type(example) is list else (item, ...))
     return Any
+
+
+def _declared_type(factory: Callable[..., object], name: str) -> object:
+    """attrs drops a field's annotation from ``__init__`` for a converter such as ``int``."""
+    cls = without_type_arguments(factory)
+    for field in attrs.fields(cls) if isinstance(cls, type) and attrs.has(cls) else ():
+        if field.alias == name and isinstance(field.converter, type):
+            return field.type or field.converter
+    return Parameter.empty
+
+
+def _evaluate(annotation: object, namespace: collections.ChainMap[str, Any]) -> Any:
+    holder = type("Holder", (), {"__annotations__": {"value": annotation}})
+    while True:
+        try:
+            return get_type_hints(holder, {}, namespace)["value"]
+        except NameError as error:
+            if not error.name or error.name in namespace:
+                raise
+            stand_in = _STANDARD_NAMES.get(error.name) or Undefined(error.name, (), {})
+            namespace = namespace.new_child({error.name: stand_in})
 
 
 def _namespace(factory: Callable[..., object], name: str) -> collections.ChainMap[str, Any]:
@@ -82,7 +131,7 @@ def _with_type_arguments(hint: Any, factory: Callable[..., object]) -> Any:
     """``list[int]`` for a field ``list[T]`` of ``Box[int]``."""
     variables = getattr(get_origin(factory), "__parameters__", ())
     arguments = dict(zip(variables, get_args(factory), strict=False))
-    if isinstance(hint, TypeVar):
+    if type(hint) is TypeVar:  # On Python 3.10, isinstance also holds for Unpack[...].
         return arguments.get(hint, hint.__bound__ or Any)
     if get_origin(hint) is not None and (inner := getattr(hint, "__parameters__", ())):
         return hint[tuple(arguments.get(each, Any) for each in inner)]

@@ -25,7 +25,7 @@ import typing_extensions
 from cattrs.cols import is_namedtuple, list_structure_factory, mapping_structure_factory
 from cattrs.gen.typeddicts import make_dict_structure_fn
 
-from torchbay.core.config.annotations import type_like, type_of
+from torchbay.core.config.annotations import base_that_takes, type_like, type_of
 from torchbay.core.config.data import as_dict, as_list
 from torchbay.core.config.problems import InvalidValueError, Problem, invalid, missing, problems_in
 from torchbay.core.config.scalars import to_choice, to_class
@@ -89,6 +89,9 @@ def _convert_param(
     hint = type_of(factory, param)
     if getattr(get_origin(hint), "__name__", None) == "Unpack":  # typing's, or its backport.
         hint = typing_extensions.get_type_hints(get_args(hint)[0]).get(name, Any)
+    is_passed_on = param is parameters.others and hint in (Parameter.empty, Any, object)
+    if is_passed_on and (base := base_that_takes(factory, name)):
+        return _convert_param(base, Parameters.of(base), name, value, registered)
     if hint is Parameter.empty:
         examples = (each for each in (registered.get(name), param.default) if each is not REQUIRED)
         example = next((each for each in examples if each is not None), None)

@@ -11,6 +11,7 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path, PurePath
 from typing import Any
 
+from torchbay.core.config.annotations import Undefined
 from torchbay.core.config.problems import InvalidValueError, Problem, invalid
 from torchbay.core.messages import did_you_mean, qualified_name, short_repr
 
@@ -134,6 +135,14 @@ def _to_path(value: object) -> str | os.PathLike[str]:
 
 
 def _as_it_is(value: object, cls: type) -> object:
+    if isinstance(cls, Undefined):
+        if isinstance(value, _PARSED):
+            raise invalid(
+                value,
+                f"cannot be converted, because {cls.__name__!r} is not defined at run time. "
+                "Import it at the top of the factory's module, outside `if TYPE_CHECKING`",
+            )
+        return value
     try:
         fits = isinstance(value, cls)
     except TypeError:  # A Protocol that only type checkers can check.
