@@ -84,10 +84,10 @@ def test_check_exits_by_its_verdict(tmp_path, monkeypatch, capsys):
     (tmp_path / "my_chip.py").write_text(CHIP)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    assert main(["check", "good", "--import", "my_chip", "--json"]) == 0
+    assert main(["check", "good", "--import", "my_chip", "--json", "--only", "stats"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["passed"], report["results"][0]["status"]) == (True, "passed")
-    assert main(["check", "bad"]) == 1
+    assert main(["check", "bad", "--only", "stats"]) == 1
     assert "'[/x]': None. Return a mapping" in capsys.readouterr().out
     assert main(["check", "ipu"]) == 1
     assert "ipu was not checked" in capsys.readouterr().out

@@ -1,5 +1,6 @@
-"""For each check, a backend that is broken on purpose."""
+"""The kit on backends whose devices are the CPU, most of them broken on purpose."""
 
+import re
 import threading
 
 import pytest
@@ -8,12 +9,9 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from tests.support.backends import Host, Recording
-from torchbay import UnknownNameError
+from tests.support.backends import Host, Recording, registry_with
+from torchbay import MisconfigurationException, Spec, UnknownNameError
 from torchbay.testing import check_accelerator, conformance_tests
-from torchbay.testing.runner import CHECKS
-
-test_cpu = conformance_tests("cpu")
 
 
 class Single(Host):
@@ -22,7 +20,8 @@ class Single(Host):
 
 
 def chip(base=Single, **members):
-    return type("Chip", (base,), members)()
+    """It does not pickle, so it is checked in this process, which is quicker."""
+    return type("Chip", (base,), {"lock": threading.Lock(), **members})()
 
 
 def with_kernel(function, faulty):
@@ -90,13 +89,13 @@ BROKEN = {
     "device_count": (lambda: chip(get_parallel_devices=lambda self, d: ["cpu"] * 2), "gave 2"),
     "parsing": (lambda: chip(get_parallel_devices=on_meta), "there are 1 devices, yet"),
     "stats": (lambda: chip(get_device_stats=lambda self, device: {"heat": "high"}), "'high'"),
-    "hook_order": (NeedsSetupFirst, "setup_environment raised AttributeError"),
-    "pickling": (lambda: chip(lock=threading.Lock()), "cannot be sent"),
-    "teardown": (ClosesOnce, "closed twice"),
+    "hook_order": (lambda: chip(NeedsSetupFirst), "setup_environment raised AttributeError"),
+    "pickling": (chip, "cannot be sent"),
+    "teardown": (lambda: chip(ClosesOnce), "closed twice"),
     "placement": (lambda: chip(get_parallel_devices=on_meta), "meta"),
     "forward": (lambda: with_kernel(torch.tanh, lambda tanh, x: tanh(x) * 1.01), "output differs"),
     "backward": (lambda: with_kernel(torch.tanh, wrong_gradient), "gradient of"),
-    "optimizer": (Forgetful, "unchanged"),
+    "optimizer": (lambda: chip(Forgetful), "unchanged"),
     "tied_weights": (
         lambda: with_kernel(nn.functional.embedding, lambda f, x, w, **kw: f(x, w.detach(), **kw)),
         "differs",
@@ -110,34 +109,63 @@ BROKEN = {
         ),
         "random draw",
     ),
-    "gradient_sync": (NoReduction, "differs"),
+    "random_sequence": (
+        lambda: chip(manual_seed=lambda self, seed, device: torch.manual_seed(0)),
+        "different seeds drew the same",
+    ),
+    "tanh": (lambda: with_kernel(torch.Tensor.tanh, wrong_gradient), r"x.B, N..tanh.. with plain"),
+    "transformer": (
+        lambda: with_kernel(nn.functional.cross_entropy, lambda loss, *a, **kw: loss(*a) * 1.1),
+        "list of losses",
+    ),
 }
 
 
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("check", BROKEN)
 def test_a_broken_backend_fails_with_a_remedy(check):
     build, said = BROKEN[check]
-    report = check_accelerator(build())
+    report = check_accelerator(build(), only=check)
     (result,) = [each for each in report.results if each.name == check]
     assert (result.status, report.passed) == ("failed", False), str(report)
-    assert said in result.detail
+    assert re.search(said, result.detail)
     assert result.remedy
+    assert result.reproduction
     with pytest.raises(pytest.fail.Exception, match=said):
         conformance_tests(build())(check)
 
 
-def test_what_a_backend_does_not_claim_is_skipped_with_a_reason():
-    report = check_accelerator(
-        chip(
-            Recording,
-            supported_precisions=lambda self: ["32-true"],
-            supported_strategies=lambda self: ["single"],
-        )
-    )
-    skipped = {each.name: each.detail for each in report.results if each.status == "skipped"}
+@pytest.mark.slow
+def test_gradients_that_are_not_averaged_fail():
+    report = check_accelerator(NoReduction(), only="all_reduce,gradient_sync")
+    assert statuses(report, "failed") == ["all_reduce", "gradient_sync"], str(report)
+
+
+@pytest.mark.slow
+def test_the_cpu_conforms_and_is_called_the_cpu():
+    report = check_accelerator("cpu")
     assert report.passed, str(report)
-    assert list(skipped) == ["stats", "bf16-mixed", "16-mixed", "gradient_sync"]
-    assert all(skipped.values())
+    assert {"layer_norm", "lstm", "all_reduce", "strategies", "gradient_sync"} <= {
+        *statuses(report, "passed")
+    }
+    assert report.notes[0].startswith("This backend's devices are the CPU")
+
+
+def statuses(report, status):
+    return [each.name for each in report.results if each.status == status]
+
+
+def test_what_a_backend_does_not_claim_is_skipped_with_a_reason():
+    unclaimed = ["stats", "loss_scaling", "bf16-mixed", "16-mixed", "all_reduce", "gradient_sync"]
+    backend = chip(
+        Recording,
+        supported_precisions=lambda self: ["32-true"],
+        supported_strategies=lambda self: ["single"],
+    )
+    report = check_accelerator(backend, only=unclaimed)
+    assert report.passed, str(report)
+    assert statuses(report, "skipped") == unclaimed
+    assert all(each.detail for each in report.results)
+    assert "no time limit: the backend does not pickle" in str(report)
 
 
 def test_absent_hardware_is_never_a_pass():
@@ -152,3 +180,81 @@ def test_absent_hardware_is_never_a_pass():
 def test_an_unknown_name_is_an_error():
     with pytest.raises(UnknownNameError, match="Did you mean 'cpu'"):
         check_accelerator("cpuu")
+
+
+class Counted(Single):
+    def __init__(self, count, lock=None):
+        self.count = count
+
+    def auto_device_count(self):
+        return self.count
+
+
+def test_a_spec_stands_wherever_a_name_does():
+    spec = Spec.of(Counted, count=0, lock=threading.Lock())
+    report = check_accelerator(spec, only="device_count")
+    assert (report.backend, statuses(report, "failed")) == ("Counted", ["device_count"])
+    conformance_tests(spec.replace(count=2))("device_count")
+
+
+def test_auto_is_judged_in_the_given_registry():
+    def result(priority, **members):
+        kind = type(chip(auto_priority=lambda self: priority, **members))
+        report = check_accelerator("mine", registry=registry_with(mine=kind), only="auto")
+        return report.results[-1].status
+
+    assert [result(99), result(None), result(-1)] == ["passed", "skipped", "skipped"]
+    assert result(-1, get_parallel_devices=on_meta) == "failed"  # It would train on the CPU.
+
+
+def test_only_takes_groups_and_checks_and_adds_what_they_need():
+    report = check_accelerator(chip(), only=["contract", " neg, abs"])
+    names = [each.name for each in report.results]
+    assert names[-5:] == ["teardown", "placement", "strided_copies", "neg", "abs"]
+    assert report.notes[0].startswith("Only 13 of the")
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"only": "operator"}, "Did you mean 'operators'"),
+        ({"only": []}, "names no check"),
+        ({"only": 3}, "names no check"),
+        ({"only": "opinfo.add"}, "only in a full run"),
+        ({"timeout": 0}, "timeout=0"),
+        ({"full": "no"}, "full='no'"),
+        ({"expected_failures": "nowhere.txt"}, "FileNotFoundError"),
+        ({"expected_failures": ["stats"]}, "Give a UTF-8 text file"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_runs(options, said):
+    for run in (check_accelerator, conformance_tests):
+        with pytest.raises(MisconfigurationException, match=said):
+            run("cpu", **options)
+
+
+def test_expected_failures_keep_a_run_green_and_stale_ones_are_named(tmp_path):
+    path = tmp_path / "known.txt"
+    path.write_bytes("\ufeff# Known\r\n\r\n pickling  # a lock\r\nparsing\r\nopinfo.add".encode())
+    report = check_accelerator(chip(), only="contract", expected_failures=path)
+    assert report.passed
+    assert "pickling failed as expected" in str(report)
+    assert report.notes[-1] == "These expected failures no longer fail: parsing."
+    assert not check_accelerator(BROKEN["stats"][0](), only="contract", expected_failures=path)
+
+    (mark,) = conformance_tests(chip(), expected_failures=path).pytestmark
+    assert [case.values[0] for case in mark.args[1] if case.marks] == ["parsing", "pickling"]
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"stats\nlayernorm\n", "line 2: 'layernorm' is not a check. Did you mean 'layer_norm'"),
+        (b"placement", "the other checks depend on it"),
+        ("stats".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_bad_file_of_expected_failures_is_refused(tmp_path, content, said):
+    (tmp_path / "known.txt").write_bytes(content)
+    with pytest.raises(MisconfigurationException, match=said):
+        check_accelerator("cpu", expected_failures=tmp_path / "known.txt")

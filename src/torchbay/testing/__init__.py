@@ -1,6 +1,15 @@
 """The conformance kit: does a backend keep the contract, and compute what the CPU does?"""
 
+from torchbay.testing.comparison import Comparison, Mismatch, compare_with_cpu
 from torchbay.testing.report import CheckResult, Report
 from torchbay.testing.runner import check_accelerator, conformance_tests
 
-__all__ = ["CheckResult", "Report", "check_accelerator", "conformance_tests"]
+__all__ = [
+    "CheckResult",
+    "Comparison",
+    "Mismatch",
+    "Report",
+    "check_accelerator",
+    "compare_with_cpu",
+    "conformance_tests",
+]

@@ -1,21 +1,22 @@
-"""Checks of what a backend's device computes, against the CPU."""
+"""Checks of whole runs with one small model, against the CPU."""
 
 import copy
 import functools
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
+import attrs
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchbay.engine.precision import DTYPES, require_autocast
+from torchbay.engine.precision import DTYPES, FULL
 from torchbay.engine.worker import Worker
-from torchbay.errors import MisconfigurationException
 from torchbay.launch.processes import ProcessInUseError
-from torchbay.strategies.choice import choose_strategy
-from torchbay.testing.subject import NotApplicableError, Subject, expect
+from torchbay.testing.differences import ROUNDED_TOLERANCES
+from torchbay.testing.outcome import CheckFailedError, NotApplicableError, OperatorError, expect
+from torchbay.testing.subject import Subject
 from torchbay.trainer.trainer import Trainer
 
 _WORDS, _WIDTH, _SAMPLES = 12, 16, 22
@@ -23,7 +24,7 @@ _HALF_TOLERANCE = 0.05
 _sgd = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
 
 
-class _Net(nn.Module):
+class Net(nn.Module):
     def __init__(self, *, is_tied: bool = False) -> None:
         super().__init__()
         with torch.random.fork_rng(devices=[]):
@@ -39,75 +40,82 @@ class _Net(nn.Module):
         return logits
 
 
-def placement(subject: Subject) -> str:
-    def job(worker: Worker) -> str:
-        words = _batch()[0]
-        (moved,) = next(iter(worker.prepare_loader([(words,)])))
-        for tensor in (moved, *worker.prepare(_Net()).parameters()):
-            is_there = tensor.device.type == worker.device.type and (
-                tensor.is_cpu or worker.device.index in (None, tensor.device.index)
-            )
-            expect(is_there, f"a tensor sent to {worker.device} is on {tensor.device}")
-        expect(torch.equal(moved.cpu(), words), "a batch came back from the device changed")
-        return f"the model and the batches are on {worker.device}"
+def diagnosed(check: Callable[[Subject], str], precision: str = FULL) -> Callable[[Subject], str]:
+    """The check of a run with `Net`, which on failure asks whether a kernel is the cause."""
 
-    return subject.run(job)
+    def run(subject: Subject) -> str:
+        try:
+            return check(subject)
+        except (NotApplicableError, OperatorError, ProcessInUseError):
+            raise
+        except Exception as error:
+            try:
+                rounding = compare_kernels(subject, precision)
+            except OperatorError:
+                raise
+            except Exception:  # noqa: BLE001 - the first error says more than its repeat
+                raise error from None
+            if rounding is None or not isinstance(error, CheckFailedError):
+                raise
+        tolerance = max(subject.tolerance, ROUNDED_TOLERANCES[rounding])
+        return f"{check(attrs.evolve(subject, tolerance=tolerance))}, with products in {rounding}"
+
+    return run
+
+
+def compare_kernels(subject: Subject, precision: str = FULL) -> str | None:
+    """Raise if a kernel that trains `Net` is wrong. Return the format of rounded products."""
+    comparison = subject.compare(lambda worker: _trained(worker, Net()), precision)
+    return max(comparison.rounded.values(), key=ROUNDED_TOLERANCES.__getitem__, default=None)
 
 
 def forward(subject: Subject) -> str:
     words = _batch()[0]
-    found = subject.run(lambda worker: worker.prepare(_Net())(worker.to_device(words)).cpu())
-    return _compare({"the output": found}, {"the output": _Net()(words)}, subject.tolerance)
+    found = subject.run(lambda worker: worker.prepare(Net())(worker.to_device(words)).cpu())
+    return _compare({"the output": found}, {"the output": Net()(words)}, subject.tolerance)
 
 
 def backward(subject: Subject) -> str:
     def job(worker: Worker) -> dict[str, Tensor]:
-        model = worker.prepare(_Net())
+        model = worker.prepare(Net())
         worker.backward(_loss(model, worker.to_device(_batch())))
         return _gradients(model)
 
-    reference = _Net()
+    reference = Net()
     torch.autograd.backward(_loss(reference, _batch()))
     return _compare(subject.run(job), _gradients(reference), subject.tolerance)
 
 
 def optimizer(subject: Subject) -> str:
-    found = subject.run(lambda worker: worker.state_dict(_trained(worker, _Net())))
-    for name, before in _Net().state_dict().items():
+    found = subject.run(lambda worker: worker.state_dict(_trained(worker, Net())))
+    for name, before in Net().state_dict().items():
         expect(not torch.equal(found[name], before), f"three steps left {name} unchanged")
-    return _compare(found, _trained_on_host(_Net(), [_batch()] * 3), subject.tolerance)
+    return _compare(found, _trained_on_host(Net(), [_batch()] * 3), subject.tolerance)
 
 
 def tied_weights(subject: Subject) -> str:
     def job(worker: Worker) -> dict[str, Tensor]:
-        model = _trained(worker, _Net(is_tied=True))
-        expect(model.head.weight is model.embedding.weight, "two tied weights have parted")
+        model = _trained(worker, Net(is_tied=True))
+        expect(model.head.weight is model.embedding.weight, "two weights are no longer tied")
         return worker.state_dict(model)
 
-    reference = _trained_on_host(_Net(is_tied=True), [_batch()] * 3)
+    reference = _trained_on_host(Net(is_tied=True), [_batch()] * 3)
     return _compare(subject.run(job), reference, subject.tolerance)
 
 
 def precision(name: str, subject: Subject) -> str:
-    backend = subject.backend()
-    if hook := backend.hooks.supported_precisions:
-        if name not in hook():
-            raise NotApplicableError("the backend does not claim it")
-    else:
-        try:
-            require_autocast(subject.run(lambda worker: worker.device.type), name)
-        except MisconfigurationException as error:
-            raise NotApplicableError("torch cannot autocast to it on this device") from error
+    if reason := subject.why_not(name):
+        raise NotApplicableError(reason)
 
     def job(worker: Worker) -> dict[str, Tensor]:
-        model = worker.prepare(_Net())
+        model = worker.prepare(Net())
         with worker.autocast():
             dtype = model(worker.to_device(_batch()[0])).dtype
         expect(dtype == DTYPES[name], f"under autocast a linear layer gave {dtype}")
         return worker.state_dict(_trained(worker, model))
 
     found = subject.run(job, name)
-    start, wanted = _Net().state_dict(), _trained_on_host(_Net(), [_batch()] * 3)
+    start, wanted = Net().state_dict(), _trained_on_host(Net(), [_batch()] * 3)
     # The changes, because the weights themselves would be near enough with no training at all.
     changes = [{key: each[key] - start[key] for key in start} for each in (found, wanted)]
     return _compare(changes[0], changes[1], max(subject.tolerance, _HALF_TOLERANCE))
@@ -115,7 +123,7 @@ def precision(name: str, subject: Subject) -> str:
 
 def checkpoint(subject: Subject) -> str:
     def job(path: Path, should_load: bool, worker: Worker) -> dict[str, Tensor]:
-        model, sgd = worker.prepare(_Net(), _sgd)
+        model, sgd = worker.prepare(Net(), _sgd)
         if should_load:
             worker.load(path, {"model": model, "optimizer": sgd})
         else:
@@ -133,29 +141,29 @@ def checkpoint(subject: Subject) -> str:
     return _compare(resumed, unbroken, subject.tolerance, "the unbroken run")
 
 
-def gradient_sync(subject: Subject) -> str:
-    backend = subject.backend()
-    count = backend.auto_count()
-    # Some hardware runs on one device or on all, and the host makes as many as it is asked for.
-    for wanted in dict.fromkeys([2, max(2, count)]):
-        try:
-            backend.devices(wanted)
-            strategy = choose_strategy("auto", backend, wanted).name
-            break
-        except MisconfigurationException as error:
-            refusal = error
-    else:
-        raise NotApplicableError(f"it needs two devices. {refusal}")
+def fit(subject: Subject, strategy: str, devices: int) -> str:
+    """Train with that strategy, and expect the weights of one device with the joined batches."""
+    samples = TensorDataset(*_batch())
+    joined = DataLoader(samples, batch_size=4 * devices)
 
-    model, samples = _Net(), TensorDataset(*_batch())
-    trainer = Trainer(accelerator=backend.accelerator, devices=wanted, progress=False, timeout=120)
+    def weights(
+        strategy: str, devices: int, loader: Iterable[tuple[Tensor, ...]]
+    ) -> dict[str, Tensor]:
+        model, accelerator = Net(), subject.backend().accelerator
+        trainer = Trainer(
+            accelerator=accelerator, devices=devices, strategy=strategy, progress=False
+        )
+        trainer.fit(model, loader, step=_loss, optimizer=_sgd)
+        return model.state_dict()
+
+    found = weights(strategy, devices, DataLoader(samples, batch_size=4))
     try:
-        trainer.fit(model, DataLoader(samples, batch_size=4), step=_loss, optimizer=_sgd)
-    except ProcessInUseError as error:
-        raise NotApplicableError(f"it has to run before the other checks. {error}") from error
-    reference = _trained_on_host(_Net(), DataLoader(samples, batch_size=4 * wanted))
-    detail = _compare(model.state_dict(), reference, subject.tolerance)
-    return f"{strategy} on {wanted} devices: {detail}"
+        return _compare(found, _trained_on_host(Net(), joined), subject.tolerance)
+    except CheckFailedError:
+        if devices == 1:
+            raise
+    # Kernels that are wrong on one device too are not the strategy's fault.
+    return _compare(found, weights("auto", 1, joined), subject.tolerance, "one device")
 
 
 def _batch() -> tuple[Tensor, Tensor]:
@@ -163,7 +171,7 @@ def _batch() -> tuple[Tensor, Tensor]:
     return words, (words * 5 + 1) % _WORDS
 
 
-def _loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+def _loss(model: nn.Module, batch: tuple[Tensor, ...]) -> Tensor:
     return nn.functional.cross_entropy(model(batch[0]).float(), batch[1])
 
 
@@ -175,16 +183,14 @@ def _step(worker: Worker, model: nn.Module, sgd: torch.optim.Optimizer) -> None:
     worker.step(sgd)
 
 
-def _trained(worker: Worker, model: _Net) -> _Net:
+def _trained(worker: Worker, model: Net) -> Net:
     model, sgd = worker.prepare(model, _sgd)
     for _ in range(3):
         _step(worker, model, sgd)
     return model
 
 
-def _trained_on_host(
-    model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]
-) -> dict[str, Tensor]:
+def _trained_on_host(model: nn.Module, batches: Iterable[tuple[Tensor, ...]]) -> dict[str, Tensor]:
     sgd = _sgd(model.parameters())
     for batch in batches:
         sgd.zero_grad()

@@ -20,9 +20,10 @@ from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException
 from torchbay.protocols import Accelerator, Devices
 from torchbay.selection.backend import Backend
+from torchbay.selection.choice import best_backend
 from torchbay.selection.placement import Placement
-from torchbay.strategies.choice import supported_strategies
-from torchbay.testing.subject import CheckFailedError, NotApplicableError, Subject, expect
+from torchbay.testing.outcome import CheckFailedError, NotApplicableError, expect
+from torchbay.testing.subject import Subject
 from torchbay.trainer.trainer import Trainer
 
 _METHODS = ("parse_devices", "get_parallel_devices", "auto_device_count", "is_available")
@@ -49,7 +50,7 @@ def claims(subject: Subject) -> str:
     backend.priority()
     hook = backend.hooks.supported_precisions
     precisions = list(backend.ask("supported_precisions", hook)) if hook else []
-    claimed = list(supported_strategies(backend))
+    claimed = subject.strategies()
     unknown = [each for each in precisions if each not in DTYPES]
     unknown += [each for each in claimed if each not in strategies.registry]
     expect(not unknown, f"it claims {unknown}, which torchbay does not have")
@@ -137,6 +138,31 @@ def teardown(subject: Subject) -> str:
     engine.spawn(_touch)
     engine.spawn(_touch)
     return "it runs again after a failed run and after a good one"
+
+
+def auto(subject: Subject) -> str:
+    assert subject.registry is not None
+    backend = subject.backend()
+    try:
+        winner = best_backend(subject.registry)
+    except MisconfigurationException:
+        winner = None
+    if winner and (winner.name, type(winner.accelerator)) == (
+        backend.name,
+        type(backend.accelerator),
+    ):
+        return 'accelerator="auto" picks it'
+    if (priority := backend.priority()) is None:
+        raise NotApplicableError('accelerator="auto" never picks it: it states no auto_priority()')
+    if (
+        winner is None
+        or priority > (winner.priority() or 0)
+        or type(winner.accelerator) is type(backend.accelerator)
+    ):
+        return 'accelerator="auto" picks it once it is registered'
+    said = f'accelerator="auto" picks {winner.name!r}, which outranks the priority {priority}'
+    expect(subject.device_type() == "cpu" or _devices(winner, 1)[0].type != "cpu", said)
+    raise NotApplicableError(said)
 
 
 def _devices(backend: Backend, request: Devices) -> list[torch.device]:

@@ -1,0 +1,155 @@
+"""Running one check, in a child process that a crash or a hang may take with it."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import attrs
+
+from torchbay.core.messages import describe_error
+from torchbay.core.registry import Registry
+from torchbay.distributed.serialization import pack, unpack
+from torchbay.errors import MisconfigurationException, TorchbayError, WorkerError
+from torchbay.launch.processes import ProcessInUseError
+from torchbay.launch.server import ChildProcess
+from torchbay.protocols import Accelerator
+from torchbay.selection.backend import Backend
+from torchbay.testing import opinfo
+from torchbay.testing.checks import check_named
+from torchbay.testing.outcome import (
+    CheckFailedError,
+    Fault,
+    NotApplicableError,
+    OperatorError,
+    Outcome,
+)
+from torchbay.testing.subject import Subject
+from torchbay.testing.target import Target
+from torchbay.testing.tracker import Tracker, fault_of_death
+
+#: The least time that a child gets for its imports, which are no part of any check.
+_START_SECONDS = 300.0
+
+
+@attrs.frozen
+class _Request:
+    check: str
+    tolerance: float
+    timeout: float
+    folder: Path
+    fatal: Mapping[str, Fault]
+
+
+class Executor:
+    """Keeps one child for all checks, and starts another only when that one has ended."""
+
+    def __init__(self, target: Target, tolerance: float, timeout: float) -> None:
+        self._target, self._tolerance, self._timeout = target, tolerance, timeout
+        self._child: ChildProcess | None = None
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._fatal: dict[str, Fault] = {}
+        #: Why the checks have to run in this process, if they do.
+        self.why_here: str | None = None
+        try:
+            self._packed = pack("The backend", target.build)
+        except MisconfigurationException:
+            self.why_here = "the backend does not pickle"
+        if os.name != "posix":
+            self.why_here = "a child process needs Linux or macOS"
+
+    def run(self, check: str) -> Outcome:
+        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="torchbay-")
+        folder = Path(self._folder.name)
+        request = _Request(check, self._tolerance, self._timeout, folder, dict(self._fatal))
+        if self.why_here or check_named(check).needs_registry:
+            outcome = _execute(request, lambda: self._target.build, self._target.registry)
+        elif (outcome := self._run_in_child(request)).needs_new_process:
+            self._end_child()
+            outcome = self._run_in_child(request)
+        return outcome
+
+    def close(self) -> None:
+        self._end_child()
+        if self._folder:
+            self._folder.cleanup()
+            self._folder = None
+
+    def _run_in_child(self, request: _Request) -> Outcome:
+        load = functools.partial(unpack, self._packed)
+        Tracker(request.folder, {}).close()  # Clears what an earlier check left.
+        try:
+            if self._child is None:
+                self._child = ChildProcess(imports=self._target.imports)
+                start = functools.partial(_start, request.check)
+                self._child.call(start, timeout=max(request.timeout, _START_SECONDS))
+            return self._child.call(
+                functools.partial(_execute, request, load), timeout=request.timeout
+            )
+        except TimeoutError:
+            cause = f"hung for the time limit of {request.timeout:g} s"
+        except WorkerError as error:
+            said = str(error).partition("\n")[0].removeprefix("The worker of rank 0 ")
+            cause = said.partition(". ")[0].rstrip(".").removesuffix(" before it returned")
+        self._end_child()
+        fault = fault_of_death(request.folder, cause)
+        if fault.operator:
+            self._fatal[fault.operator] = fault
+        return Outcome("failed", faults=(fault,))
+
+    def _end_child(self) -> None:
+        if self._child:
+            self._child.close()
+            self._child = None
+
+
+def opinfo_names() -> list[str]:
+    with ChildProcess(imports=[]) as child:
+        return child.call(opinfo.names, timeout=_START_SECONDS)
+
+
+def _start(check: str) -> None:
+    os.dup2(2, 1)  # Standard output is the report's.
+    import torch._dynamo  # noqa: F401 - optimizers and dispatch modes load it, which takes seconds
+
+    if check.startswith(opinfo.PREFIX):
+        opinfo.names()
+
+
+def _execute(
+    request: _Request,
+    load: Callable[[], Callable[[], Backend]],
+    registry: Registry[Accelerator] | None = None,
+) -> Outcome:
+    with contextlib.closing(Tracker(request.folder, request.fatal)) as tracker:
+        subject = Subject(
+            backend=functools.partial(_backend, functools.cache(load)),
+            tolerance=request.tolerance,
+            timeout=request.timeout,
+            folder=request.folder,
+            tracker=tracker,
+            registry=registry,
+        )
+        return attrs.evolve(_outcome(request.check, subject), coverage=subject.coverage)
+
+
+def _backend(load: Callable[[], Callable[[], Backend]]) -> Backend:
+    return load()()
+
+
+def _outcome(check: str, subject: Subject) -> Outcome:
+    try:
+        return Outcome("passed", check_named(check).run(subject))
+    except NotApplicableError as reason:
+        return Outcome("skipped", str(reason))
+    except ProcessInUseError as error:
+        return Outcome("skipped", f"it has to run alone. {error}", needs_new_process=True)
+    except OperatorError as error:
+        return Outcome("failed", faults=error.faults)
+    except (CheckFailedError, TorchbayError) as error:
+        detail = str(error)
+    except Exception as error:  # noqa: BLE001 - reporting a backend's errors is the kit's job
+        detail = describe_error(error)
+    return Outcome("failed", faults=(Fault(None, detail),))

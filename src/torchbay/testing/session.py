@@ -1,0 +1,132 @@
+"""One run of the kit: the order of the checks, and which of them is charged with each fault."""
+
+import re
+import weakref
+from collections.abc import Iterator
+
+from torchbay.testing import opinfo
+from torchbay.testing.checks import CHECKS, KERNEL_REMEDY, Check, check_named
+from torchbay.testing.execution import Executor
+from torchbay.testing.options import Options
+from torchbay.testing.outcome import Coverage, Fault, Status
+from torchbay.testing.report import CheckResult, Report
+from torchbay.testing.target import Target
+
+#: What torch adds to an operator's name for its kernels, as in ``native_layer_norm_backward``.
+_AFFIXES = re.compile(r"^_?(native_)?|(_with_indices|_dense|_legit)?(_forward|_backward.*)?_?$")
+
+
+class Session:
+    def __init__(self, target: Target, options: Options) -> None:
+        self._target, self._options = target, options
+        self._executor = Executor(target, options.tolerance, options.timeout)
+        weakref.finalize(self, self._executor.close)
+        self._results: dict[str, CheckResult] = {}
+        self._started: set[str] = set()
+        #: For each wrong operator, the one check that fails because of it.
+        self._charged: dict[str, str] = {}
+        self._coverage = Coverage()
+
+    def __iter__(self) -> Iterator[CheckResult]:
+        """Run every check, and give each result as it comes."""
+        try:
+            for name in self._options.checks:
+                given = len(self._results)
+                self.result(name)
+                yield from list(self._results.values())[given:]
+        finally:
+            self._executor.close()
+
+    def result(self, name: str) -> CheckResult:
+        if name not in self._results:
+            self._started.add(name)
+            try:
+                self._results[name] = self._judge(check_named(name))
+            except BaseException:
+                self._executor.close()  # The child may still be busy with this check.
+                raise
+            if name == self._options.checks[-1]:
+                self._executor.close()
+        return self._results[name]
+
+    def report(self) -> Report:
+        return Report(self._target.name, tuple(self._results.values()), tuple(self._notes()))
+
+    def _judge(self, check: Check) -> CheckResult:
+        for gate in map(self.result, check.gates):
+            if gate.status != "passed":
+                why = gate.detail if gate.status == "skipped" else f"the {gate.name} check failed"
+                return self._result(check, "skipped", why)
+        outcome = self._executor.run(check.name)
+        self._coverage.add(outcome.coverage)
+        if outcome.status != "failed":
+            return self._result(check, outcome.status, outcome.detail)
+        operators = [fault.operator for fault in outcome.faults if fault.operator]
+        self._charge(check.name, operators)
+        own = [
+            fault
+            for fault in outcome.faults
+            if fault.operator is None or self._charged[fault.operator] == check.name
+        ]
+        if own:
+            detail = " ".join(f"{fault.detail.rstrip('.')}." for fault in own)
+            return self._result(check, "failed", detail, own[0])
+        causes = " and ".join(f"{each} (see {self._charged[each]})" for each in operators)
+        return self._result(check, "skipped", f"it cannot be judged, because it uses {causes}")
+
+    def _charge(self, check: str, operators: list[str]) -> None:
+        """Charge each operator to its own check if that finds it wrong too, or else to this one."""
+        owners = {each: _AFFIXES.sub("", each.split(".")[1]) for each in operators}
+        for operator, owner in owners.items():
+            if owner == check:
+                self._charged.setdefault(operator, check)
+        for operator, owner in owners.items():
+            is_due = owner in self._options.checks and owner not in self._started
+            if is_due and check in CHECKS and CHECKS[owner].group == "operators":
+                self.result(owner)
+            self._charged.setdefault(operator, check)
+
+    def _result(
+        self, check: Check, status: Status, detail: str, fault: Fault | None = None
+    ) -> CheckResult:
+        remedy = script = ""
+        if fault:
+            remedy = KERNEL_REMEDY if fault.operator else check.remedy
+            is_full = check.name.startswith(opinfo.PREFIX)
+            script = (
+                self._target.script(fault.reproduction)
+                if fault.reproduction
+                else self._target.script_for(check.name, self._options.tolerance, full=is_full)
+            )
+        is_listed = check.name in self._options.expected_failures
+        return CheckResult(check.name, status, detail, remedy, check.group, script, is_listed)
+
+    def _notes(self) -> Iterator[str]:
+        coverage, results = self._coverage, self._results.values()
+        if len(results) < self._options.available:
+            yield f"Only {len(results)} of the {self._options.available} checks were chosen."
+        if coverage.device_type == "cpu":
+            yield (
+                "This backend's devices are the CPU. The CPU was compared with itself, which says "
+                "nothing about any chip."
+            )
+        elif coverage.operators:
+            types = f", with samples in {', '.join(sorted(coverage.dtypes))}" * bool(
+                coverage.dtypes
+            )
+            yield (
+                f"{coverage.calls} calls of {len(coverage.operators)} operators on "
+                f"{coverage.device_type} were compared with the CPU{types}."
+            )
+        else:
+            yield "No operator was compared with the CPU."
+        if coverage.roundings:
+            formats = " or ".join(sorted(coverage.roundings))
+            yield f"The device multiplies float32 in {formats}, and was judged as such."
+        if self._executor.why_here:
+            yield f"The checks ran in the caller, with no time limit: {self._executor.why_here}."
+        stale = [
+            each.name for each in results if each.is_expected_to_fail and each.status != "failed"
+        ]
+        if stale and self._results["availability"].status == "passed":
+            yield f"These expected failures no longer fail: {', '.join(stale)}."

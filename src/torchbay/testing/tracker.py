@@ -1,0 +1,82 @@
+"""What a check is doing, kept in a file so that it can be read after a crash or a hang."""
+
+import contextlib
+import mmap
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchbay.testing.calls import Operator, device_of
+from torchbay.testing.outcome import Fault, OperatorError
+
+_OPERATOR, _STEP, _REPRODUCTION = range(3)
+_SLOT_BYTES = 1024
+
+
+class Tracker:
+    """`fatal` holds the operators that have ended a process. They are not run again."""
+
+    def __init__(self, folder: Path, fatal: Mapping[str, Fault]) -> None:
+        self.fatal = fatal
+        with (folder / "activity").open("w+b") as file:
+            file.truncate(3 * _SLOT_BYTES)
+            self._memory = mmap.mmap(file.fileno(), 0)
+
+    @contextlib.contextmanager
+    def operator(self, name: str) -> Iterator[None]:
+        if name in self.fatal:
+            raise OperatorError([self.fatal[name]])
+        self._write(_OPERATOR, name)
+        try:
+            yield
+        finally:
+            self._write(_OPERATOR, "")
+
+    def step(self, description: str, reproduction: str = "") -> None:
+        self._write(_STEP, description)
+        self._write(_REPRODUCTION, reproduction)
+
+    def close(self) -> None:
+        self._memory.close()
+
+    def _write(self, slot: int, text: str) -> None:
+        data = text.encode()[: _SLOT_BYTES - 1] + b"\0"
+        self._memory[slot * _SLOT_BYTES : slot * _SLOT_BYTES + len(data)] = data
+
+
+def fault_of_death(folder: Path, cause: str) -> Fault:
+    """`cause` is to follow "the process"."""
+    path = folder / "activity"
+    data = path.read_bytes() if path.exists() else b""
+    operator, step, reproduction = (
+        data[slot * _SLOT_BYTES :].partition(b"\0")[0].decode(errors="replace")
+        for slot in (_OPERATOR, _STEP, _REPRODUCTION)
+    )
+    where = (f" in {operator}" if operator else "") + (f", during {step}" if step else "")
+    return Fault(operator or None, f"the process {cause}{where}", reproduction)
+
+
+# torch's dispatch modes have no annotations, hence the ignores.
+class TrackingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Tells the tracker of each operator on a device, and changes nothing."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tracker = tracker
+
+    def __torch_dispatch__(
+        self,
+        operator: Operator,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if any(each is not torch.Tensor for each in types):
+            return NotImplemented  # A subclass goes first, and its parts then come here.
+        if device_of(args, kwargs) is None:
+            return operator(*args, **kwargs)
+        with self._tracker.operator(str(operator)):
+            return operator(*args, **kwargs)

@@ -1,0 +1,106 @@
+"""`compare_with_cpu` around a user's own code."""
+
+import inspect
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.processes import call
+from torchbay import MisconfigurationException
+from torchbay.testing import compare_with_cpu
+
+
+def observe(folder):
+    from tests.support.sim import bugs
+
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(4, 6), nn.LayerNorm(6), nn.SiLU(), nn.Dropout(), nn.Linear(6, 2)
+    )
+    model, batch, seen = model.to("sim"), torch.randn(3, 4).to("sim") / 9, {}
+    with compare_with_cpu() as seen["clean"], torch.autocast("sim", torch.bfloat16):
+        model(batch).sum().backward()
+
+    bugs.plant("layer norm ignores eps", "silu's gradient is off", "topk is missing in float16")
+    with compare_with_cpu() as seen["buggy"]:
+        for _ in range(3):
+            seen["line"] = inspect.currentframe().f_lineno + 1
+            loss = model(batch).sum()
+            loss.backward()
+        seen["stood in"] = batch.half().topk(2).values.cpu(), batch.cpu().half().topk(2).values
+    with compare_with_cpu(tolerance=0.5) as seen["lenient"]:
+        model(batch).sum().backward()
+
+    with compare_with_cpu() as seen["user's errors"]:
+        for mistake in (
+            lambda: batch @ batch,
+            lambda: batch + batch.cpu(),
+            lambda: batch.t().view(-1),
+        ):
+            with pytest.raises(RuntimeError):
+                mistake()
+
+    def last_of_ties(op, given):
+        values, indices = op(**given | {"self": given["self"].flip(1)})
+        return values, given["self"].size(1) - 1 - indices
+
+    def first_of_all(op, given):
+        return op(**given)[0], op(**given)[1] * 0
+
+    ties = torch.tensor([[1.0, 5, 5, 1]]).to("sim")
+    for name, wrong in {"other tie": last_of_ties, "wrong index": first_of_all}.items():
+        bugs.kernel(torch.ops.aten.max.dim, wrong)()
+        with compare_with_cpu() as seen[name]:
+            ties.max(1)
+    return seen
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    return call(f"{__name__}:observe", tmp_path_factory.mktemp("sim"))
+
+
+def test_a_right_device_has_no_mismatch_and_says_what_was_compared(seen):
+    clean = seen["clean"]
+    assert clean.mismatches == []
+    assert clean.compared["aten.native_layer_norm_backward.default"] == 1
+    assert clean.unchecked == {"aten.native_dropout.default"}
+
+
+def test_only_the_wrong_kernels_are_blamed_and_each_once(seen):
+    norm, silu, topk = seen["buggy"].mismatches
+    assert (norm.operator, norm.kind) == ("aten.native_layer_norm.default", "differs")
+    assert (norm.shapes[0], norm.dtypes[0], norm.strides[0]) == ((3, 6), torch.float32, (6, 1))
+    assert norm.line == f"{__file__}:{seen['line']}"
+    assert (silu.operator, silu.line) == (
+        "aten.silu_backward.default",
+        f"{__file__}:{seen['line'] + 1}",
+    )
+    assert silu.error == pytest.approx(0.002, rel=0.01)
+    assert (topk.kind, topk.error) == ("missing", math.inf)
+    assert seen["lenient"].mismatches == []
+
+
+def test_the_cpu_stands_in_for_a_missing_kernel(seen):
+    assert torch.equal(*seen["stood in"])
+
+
+def test_the_users_own_errors_are_raised_and_blame_no_kernel(seen):
+    assert seen["user's errors"].mismatches == []
+
+
+def test_any_index_of_a_tie_is_right(seen):
+    assert seen["other tie"].mismatches == []
+    assert "result 1 is 0 at [0]" in str(seen["wrong index"])
+
+
+def test_comparing_nothing_is_warned_of():
+    with pytest.warns(UserWarning, match="compared nothing"), compare_with_cpu():
+        torch.ones(2).sum()
+
+
+def test_a_bad_tolerance_is_refused():
+    with pytest.raises(MisconfigurationException, match="tolerance=-1"), compare_with_cpu(-1):
+        pass
