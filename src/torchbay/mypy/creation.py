@@ -144,7 +144,9 @@ def _signature_here(checker: TypeChecker, registry: Var, name: str) -> FunctionL
         return None
     depend_on(checker, factory)
     depend_on(checker, factory.items[0].ret_type)
-    return _joined([_as_create(checker, each, registered) for each in factory.items])
+    usable = [each for each in factory.items if registered.keywords.keys() <= {*each.arg_names}]
+    usable += [each for each in factory.items if each.is_kw_arg and each not in usable]
+    return _joined([_as_create(checker, each, registered) for each in usable or factory.items])
 
 
 def _read(checker: TypeChecker, registry: Var, call: CallExpr) -> _Registered | None:

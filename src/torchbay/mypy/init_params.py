@@ -17,9 +17,11 @@ from mypy.nodes import (
     RefExpr,
     TempNode,
 )
+from mypy.subtypes import find_member
 from mypy.types import (
     AnyType,
     CallableType,
+    Instance,
     Overloaded,
     Type,
     TypedDictType,
@@ -119,6 +121,9 @@ def _as_called_by_name(
     factory = get_proper_type(factory)
     if isinstance(factory, TypeType):
         factory = get_proper_type(checker.expr_checker.analyze_type_type_callee(factory.item, call))
+    if isinstance(factory, Instance):
+        method = get_proper_type(find_member("__call__", factory, factory))
+        factory = method if isinstance(method, CallableType) and _nameless(method) else factory
     if isinstance(factory, Overloaded):
         return Overloaded([_with_any_keyword(with_names(checker, each)) for each in factory.items])
     if not isinstance(factory, CallableType):
