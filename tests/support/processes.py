@@ -19,18 +19,30 @@ _CALL = """
 import importlib, os, pathlib, pickle, sys
 module, name = sys.argv[1].split(":")
 result = getattr(importlib.import_module(module), name)(pathlib.Path(sys.argv[2]))
-pathlib.Path(sys.argv[2], f"result-{os.environ.get('RANK', 0)}").write_bytes(pickle.dumps(result))
+ranks = map(os.environ.get, ["RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"])
+rank = next(filter(None, ranks), 0)
+pathlib.Path(sys.argv[2], f"result-{rank}").write_bytes(pickle.dumps(result))
 """
 
-# torchrun's own store would listen on every interface. It adopts this one, which does not.
+# torchrun's own stores would listen on every interface. It is given ones that do not.
 _TORCHRUN = """
-import sys, torch.distributed.run
-port, descriptor = int(sys.argv[1]), int(sys.argv[2])
-if descriptor >= 0:
-    store = torch.distributed.TCPStore(
+import socket, sys, torch.distributed.run
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+
+def serve(port, descriptor):
+    return torch.distributed.TCPStore(
         "127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=descriptor,
         wait_for_workers=False,
     )
+
+def serve_anywhere(*ignored):
+    listener = socket.create_server(("127.0.0.1", 0))
+    return serve(listener.getsockname()[1], listener.detach())
+
+assert DynamicRendezvousHandler._create_tcp_store_server
+DynamicRendezvousHandler._create_tcp_store_server = serve_anywhere
+port, descriptor = int(sys.argv[1]), int(sys.argv[2])
+store = serve(port, descriptor) if descriptor >= 0 else None
 torch.distributed.run.main(sys.argv[3:])
 """
 
@@ -62,28 +74,46 @@ def call(target, folder, **env):
 
 def torchrun(target, folder, *, nodes, per_node):
     """As `call`, in each rank of a torchrun job."""
+    with agents(target, folder, nodes=nodes, per_node=per_node) as running:
+        for node, agent in enumerate(running):
+            assert agent.wait(400) == 0, (folder / f"node-{node}.log").read_text()
+    return results(folder, nodes * per_node)
+
+
+@contextlib.contextmanager
+def agents(target, folder, *, nodes, per_node, restarts=0):
+    """A torchrun for each node, with its standard error in ``node-N.log``."""
     with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
-        port, agents = listener.getsockname()[1], []
+        port, running = listener.getsockname()[1], []
         for node in range(nodes):
             descriptor = -1 if node else listener.fileno()
-            options = f"--nnodes={nodes} --node-rank={node} --nproc-per-node={per_node} --no-python"
-            address = f"--master-addr=127.0.0.1 --master-port={port} --local-addr=127.0.0.1"
-            command = [sys.executable, "-c", _CALL, target, folder]
-            arguments = [
-                "-c",
-                _TORCHRUN,
-                port,
-                descriptor,
-                *f"{options} {address}".split(),
-                *command,
-            ]
+            options = f"--nnodes={nodes} --nproc-per-node={per_node} --local-addr=127.0.0.1"
+            address = f"--node-rank={node} --master-addr=127.0.0.1 --master-port={port}"
+            if restarts:
+                address = (
+                    f"--max-restarts={restarts} --rdzv-backend=c10d --rdzv-id=job "
+                    f"--rdzv-endpoint=127.0.0.1:{port} --rdzv-conf=is_host=0"
+                )
+            arguments = ["-c", _TORCHRUN, port, descriptor, *f"{options} {address}".split()]
+            arguments += ["--no-python", *command(target, folder)]
             log = stack.enter_context((folder / f"node-{node}.log").open("w"))
             passed = [] if node else [descriptor]
-            agents.append(stack.enter_context(started(*arguments, stderr=log, pass_fds=passed)))
-        for node, agent in enumerate(agents):
-            assert agent.wait(400) == 0, (folder / f"node-{node}.log").read_text()
-    ranks = range(nodes * per_node)
-    return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in ranks]
+            running.append(stack.enter_context(started(*arguments, stderr=log, pass_fds=passed)))
+        yield running
+
+
+def command(target, folder):
+    """What a launcher runs to call `module:function` with `folder`."""
+    return [sys.executable, "-c", _CALL, target, str(folder)]
+
+
+def results(folder, size):
+    return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(size)]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 @contextlib.contextmanager
@@ -103,10 +133,10 @@ def loopback_store():
 
 
 @contextlib.contextmanager
-def started(*arguments, **options):
+def started(*arguments, env=None, **options):
     """A Python process that is ended on exit, with whatever it has started."""
-    command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, env=environment(OMP_NUM_THREADS="1"), **options) as process:
+    line, env = [sys.executable, *map(str, arguments)], {"OMP_NUM_THREADS": "1", **(env or {})}
+    with subprocess.Popen(line, env=environment(**env), **options) as process:
         try:
             yield process
         finally:

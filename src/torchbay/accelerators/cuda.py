@@ -1,5 +1,8 @@
 """NVIDIA GPUs, and AMD GPUs: torch's ROCm build answers to the same names."""
 
+import ctypes
+import sys
+
 import torch
 
 from torchbay.accelerators.device_modules import memory_stats
@@ -22,12 +25,12 @@ class Cuda:
 
     def is_available(self) -> bool:
         # Counting asks NVML or amdsmi; torch.cuda.is_available() would start the runtime.
-        return self.auto_device_count() > 0
+        return self.auto_device_count() > 0 and driver_problem() is None
 
     def unavailable_reason(self) -> str:
         if torch.version.cuda is None and torch.version.hip is None:
             return f"torch {torch.__version__} is built without CUDA or ROCm"
-        return f"the driver shows no GPU{visibility(*_VISIBILITY)}"
+        return driver_problem() or f"the driver shows no GPU{visibility(*_VISIBILITY)}"
 
     def auto_priority(self) -> int:
         return 30
@@ -45,3 +48,26 @@ class Cuda:
     def get_device_stats(self, device: torch.device) -> dict[str, float]:
         free, total = torch.cuda.mem_get_info(device)
         return memory_stats(device) | {"free_bytes": free, "total_bytes": total}
+
+
+def driver_problem() -> str | None:
+    """NVML counts the GPUs of a driver that is too old for torch to start."""
+    if torch.version.cuda is None or (found := driver_version()) is None:
+        return None
+    # A driver runs every minor version of its own major one.
+    if found // 1000 >= int(torch.version.cuda.partition(".")[0]):
+        return None
+    return (
+        f"the driver supports CUDA {found // 1000}.{found % 1000 // 10}, which is too old for this "
+        f"torch's CUDA {torch.version.cuda}; update it, or install a torch built for it"
+    )
+
+
+def driver_version() -> int | None:
+    """Such as 12040 for CUDA 12.4. Asking starts nothing."""
+    try:
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    return None if library.cuDriverGetVersion(ctypes.byref(version)) else version.value

@@ -19,6 +19,7 @@ _FULL_SERVER = 8
 class Hpu:
     # The devices all look alike, so the choice of cards has to travel with the backend.
     _cards: list[int] = attrs.field(init=False, factory=lambda: [0])
+    _is_set_up: bool = attrs.field(init=False, default=False)
 
     def parse_devices(self, devices: Devices) -> list[int]:
         cards = existing_indices(devices, self.auto_device_count(), _VISIBILITY)
@@ -54,12 +55,18 @@ class Hpu:
     def supported_precisions(self) -> list[str]:
         from habana_frameworks.torch import hpu
 
-        is_first_generation = hpu.get_device_name().upper() == "GAUDI"
+        # Asking for the name takes a card. Until this process may, the worker is left to refuse.
+        may_ask = self._is_set_up or hpu.is_initialized()
+        is_first_generation = may_ask and hpu.get_device_name().upper() == "GAUDI"
         return ["32-true", "bf16-mixed", *([] if is_first_generation else ["16-mixed"])]
+
+    def why_unsupported(self, precision: str) -> str:
+        return "the first Gaudi has no float16"
 
     def setup_environment(self, root_device: torch.device) -> None:
         if module_ids := self._module_ids():
             self._claim(module_ids)
+        self._is_set_up = True
         import habana_frameworks.torch.core  # noqa: F401 - the import gives torch the device
 
     def distributed_backend(self) -> str:

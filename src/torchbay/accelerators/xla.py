@@ -18,6 +18,7 @@ from torchbay.protocols import Devices
 
 _RUNTIME = "PJRT_DEVICE"
 _HOST_DEVICES = "CPU_NUM_DEVICES"
+_EXTRA = " (the `tpu` extra has it)"
 
 
 @attrs.frozen
@@ -56,9 +57,9 @@ class Xla:
         if self.tpu_only and chosen not in (None, "TPU"):
             return f"{_RUNTIME}={chosen!r} points torch_xla away from the chips"
         if not is_installed("torch_xla"):
-            return "torch_xla is not installed"
-        if (self.tpu_only or chosen == "TPU") and not is_installed("libtpu"):
-            return "libtpu is not installed, and without it torch_xla runs on the CPU"
+            return "torch_xla is not installed" + (_EXTRA if count_tpu_devices() else "")
+        if chosen in (None, "TPU") and count_tpu_devices() and not is_installed("libtpu"):
+            return "libtpu is not installed, and without it torch_xla runs on the CPU" + _EXTRA
         version = importlib.metadata.version("torch_xla")
         if version.split(".")[:2] != torch.__version__.split(".")[:2]:
             return f"torch_xla {version} is not built for torch {torch.__version__}"

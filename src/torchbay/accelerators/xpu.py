@@ -1,5 +1,6 @@
 """Intel GPUs."""
 
+import attrs
 import torch
 
 from torchbay.accelerators.device_modules import memory_stats
@@ -9,11 +10,15 @@ from torchbay.protocols import Devices
 _VISIBILITY = "ZE_AFFINITY_MASK"
 
 
+@attrs.define
 class Xpu:
+    _chosen: list[int] = attrs.field(init=False, factory=lambda: [0])
+
     def parse_devices(self, devices: Devices) -> list[int]:
         return existing_indices(devices, self.auto_device_count(), _VISIBILITY)
 
     def get_parallel_devices(self, devices: list[int]) -> list[torch.device]:
+        self._chosen = devices
         return [torch.device("xpu", index) for index in devices]
 
     def auto_device_count(self) -> int:
@@ -29,6 +34,13 @@ class Xpu:
 
     def auto_priority(self) -> int:
         return 10
+
+    def supported_precisions(self) -> list[str]:
+        has_fp64 = all(torch.xpu.get_device_properties(each).has_fp64 for each in self._chosen)
+        return ["32-true", "bf16-mixed", *(["16-mixed"] if has_fp64 else [])]
+
+    def why_unsupported(self, precision: str) -> str:
+        return "torch's loss scaling computes in float64, which this GPU lacks"
 
     def pinned_transfers(self) -> bool:
         return True

@@ -21,7 +21,7 @@ class Engine:
     """Where and how to run. Making one checks the options and starts nothing.
 
     :param accelerator: As for `resolve`.
-    :param devices: As for `resolve`. Under torchrun, this machine's devices.
+    :param devices: As for `resolve`. Under torchrun, srun or mpirun, this machine's devices.
     :param strategy: ``"auto"``, a name in `torchbay.strategies.registry` such as ``"ddp"`` or
         ``"fsdp"``, a `Spec`, or an instance.
     :param precision: ``"32-true"``, ``"bf16-mixed"`` or ``"16-mixed"``.
@@ -71,7 +71,7 @@ class Engine:
     ) -> list[R]:
         """Call ``function(worker, *args, **kwargs)`` in each worker, and return results by rank.
 
-        One device runs in this process, and so does each rank of a torchrun job: the list then
+        One device runs in this process, and so does each rank of a cluster job: the list then
         has one item. Otherwise the function, its arguments and its result are pickled by value,
         and a worker's failure becomes a `WorkerError`.
         """

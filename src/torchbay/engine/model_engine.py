@@ -11,10 +11,13 @@ from torch import nn
 
 from torchbay.accelerators.hooks import Hooks
 from torchbay.checkpoint.states import Stateful
+from torchbay.core.messages import warn
 from torchbay.engine import lifecycle
 from torchbay.engine.engine import Engine
+from torchbay.engine.model_state import ModelState, plain_attributes
 from torchbay.engine.models import borrowed
 from torchbay.engine.worker import Worker
+from torchbay.launch.changes import Changes, Watch
 from torchbay.launch.joining import own_device
 from torchbay.launch.termination import DeferredTermination
 from torchbay.strategies.protocols import SupportsSharding
@@ -36,8 +39,11 @@ class ModelRun:
 @attrs.frozen
 class _Outcome(Generic[R]):
     result: R
+    rank: int = 0
+    model: ModelState | None = None
     #: By position in ``changes``. Any: a state holds whatever its owner put there.
-    states: dict[int, Any]
+    states: dict[int, Any] = attrs.field(factory=dict)
+    changes: Changes | None = None
 
 
 class ModelEngine(Engine):
@@ -71,7 +77,7 @@ class ModelEngine(Engine):
         changes: Sequence[object] = (),
         defers_sigterm: bool = False,
     ) -> R:
-        """Run `job` in each worker, and return the first one's result.
+        """Run `job` in each worker, and return the result of the lowest rank here.
 
         The model stays on its device and in its modes. What the job did to the objects in
         `changes`, such as the model and the callbacks, comes back to the caller's.
@@ -82,22 +88,47 @@ class ModelEngine(Engine):
         strategy: object = plan.strategy
         is_sharded = isinstance(strategy, SupportsSharding) and strategy.shards_model(plan.target)
 
+        # A model on the meta device may be too large for any one process, so it stays there.
+        is_meta = any(each.is_meta for each in model.parameters())
+        wants_model = not is_meta and any(each is model for each in changes)
+
         def in_worker(worker: Worker) -> _Outcome[R] | None:
             is_caller = os.getpid() == caller
-            if is_caller and not is_sharded:
+            if is_caller and not is_sharded and not is_meta:
                 with borrowed(model):
-                    return _Outcome(job(ModelRun(worker, model, DeferredTermination())), {})
+                    return _Outcome(job(ModelRun(worker, model, DeferredTermination())))
             own = copy.deepcopy(model) if is_caller else model
+            # XLA numbers its ranks by the chips' places, so rank 0 may be any local one, or none.
+            returns = is_caller or worker.is_main or worker.local_rank == 0
+            watch = Watch(changes, own) if returns and not is_caller else None
+            before = plain_attributes(own)
             result = job(ModelRun(worker, own, DeferredTermination()))
+            state = ModelState.of(own, before, keep=returns) if wants_model else None
             states = {
-                at: worker.state_dict(own) if each is model else each.state_dict()
+                at: each.state_dict()
                 for at, each in enumerate(changes)
-                if isinstance(each, Stateful)
+                if isinstance(each, Stateful) and each is not model and not is_caller
             }
-            return _Outcome(result, states) if is_caller or worker.local_rank == 0 else None
+            if not returns:
+                return None
+            return _Outcome(result, worker.rank, state, states, watch.changes() if watch else None)
 
-        outcome = next(filter(None, lifecycle.run(plan, in_worker)))
-        for at, each in enumerate(changes):
-            if at in outcome.states and isinstance(each, Stateful):
-                each.load_state_dict(outcome.states[at])
+        outcome = min(filter(None, lifecycle.run(plan, in_worker)), key=lambda each: each.rank)
+        _bring_back(outcome, model, changes)
         return outcome.result
+
+
+def _bring_back(outcome: _Outcome[R], model: nn.Module, changes: Sequence[object]) -> None:
+    lost = outcome.changes.apply(changes) if outcome.changes else []
+    for at, each in enumerate(changes):
+        if at in outcome.states and isinstance(each, Stateful):
+            each.load_state_dict(outcome.states[at])
+    if outcome.model:
+        outcome.model.load_into(model)
+    # An object with a state has said what matters about it.
+    if names := [each.name for each in lost if each.root not in outcome.states]:
+        warn(
+            f"The workers changed {', '.join(names[:5])}{', and more' * (len(names) > 5)}, which "
+            "cannot be sent back, so the caller's is as it was before. Say what to keep with "
+            "state_dict and load_state_dict, or start the script with torchrun."
+        )

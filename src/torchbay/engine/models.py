@@ -50,15 +50,27 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for module, name, original, device in homes:
-            current = getattr(module, name)
-            if current is not original or current.device != device:
+            current = getattr(module, name, None)
+            if current is None:
+                continue
+            if not isinstance(original, nn.Parameter) and _form(current) != _form(original):
+                setattr(module, name, current.to(device))
+            elif current is not original or current.device != device:
                 gradient = original.grad if current is original else None
                 original.grad = None
                 original.data = current.detach().to(device)
                 original.grad = None if gradient is None else gradient.to(device)
                 setattr(module, name, original)
+        known = {(id(module), name) for module, name, *_ in homes}
+        for module, name, tensor in list(_slots(model)) if homes else ():
+            if (id(module), name) not in known and not isinstance(tensor, nn.Parameter):
+                setattr(module, name, tensor.to(homes[0][3]))  # A buffer that was added.
         for module, was_training in modes:
             module.training = was_training
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.layout
 
 
 def _slots(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:

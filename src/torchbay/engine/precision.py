@@ -6,6 +6,7 @@ import numbers
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch.amp.grad_scaler import GradScaler
@@ -17,6 +18,11 @@ from torchbay.selection.backend import Backend
 FULL = "32-true"
 DTYPES = {FULL: torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _SHORT_NAMES = {"32": FULL, "bf16": "bf16-mixed", "16": "16-mixed"}
+
+
+@runtime_checkable
+class _ExplainsPrecisions(Protocol):
+    def why_unsupported(self, precision: str, /) -> str: ...
 
 
 def precision_name(value: object) -> str:
@@ -37,8 +43,10 @@ def require_claim(backend: Backend, name: str) -> None:
         return
     claimed = backend.ask("supported_precisions", backend.hooks.supported_precisions)
     if name not in claimed:
+        own: object = backend.accelerator
+        why = f": {own.why_unsupported(name)}" if isinstance(own, _ExplainsPrecisions) else ""
         raise MisconfigurationException(
-            f"precision={name!r} is not supported by the backend {backend.name!r}. "
+            f"precision={name!r} is not supported by the backend {backend.name!r}{why}. "
             f"Use one of: {', '.join(claimed)}."
         )
 

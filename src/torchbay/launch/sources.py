@@ -57,12 +57,13 @@ def cannot_be_imported(name: str) -> bool:
         return False
     if getattr(variables.get("__spec__"), "_initializing", False):
         return is_own(name)
+    if "__file__" in variables or "__path__" in variables:
+        return False
     top = namespace(sys.modules.get(name.partition(".")[0]))
-    has_origin = any(
-        each.get("__file__") or getattr(each.get("__spec__"), "origin", None)
-        for each in (variables, top)
-    )
-    return not has_origin and "__path__" not in variables
+    if top.get("__file__") or getattr(top.get("__spec__"), "origin", None):
+        return False  # An extension made it, or it is built in.
+    # pytest makes such modules to stand for the packages above a test.
+    return not any(each.startswith(f"{name}.") for each in list(sys.modules))
 
 
 def own_sources() -> dict[str, Source]:

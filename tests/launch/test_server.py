@@ -1,0 +1,26 @@
+import os
+import time
+
+import psutil
+import pytest
+
+from torchbay import WorkerError
+from torchbay.launch.server import ChildProcess
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("last", "error", "said"),
+    [
+        (lambda: time.sleep(600), TimeoutError, "3 seconds"),
+        (lambda: os._exit(3), WorkerError, "status 3"),
+    ],
+)
+def test_one_process_serves_calls_until_one_fails(last, error, said):
+    with ChildProcess() as child:
+        pid = child.call(os.getpid, timeout=200)
+        assert child.call(os.getpid, timeout=200) == pid != os.getpid()
+        with pytest.raises(error, match=said):
+            child.call(last, timeout=3)
+        assert not psutil.pid_exists(pid)
