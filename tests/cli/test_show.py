@@ -19,6 +19,10 @@ class Chip(Host):
 
     def __init__(self, cards: int, mode: Literal["a", "b"] = "a", fast: "bool" = True, note=""):
         Chip.built = cards, mode, fast, note
+        self.cards = cards
+
+    def is_available(self):
+        return self.cards > 0
 
     def teardown(self): ...
 
@@ -73,6 +77,7 @@ def test_neither_a_generated_nor_an_inherited_docstring_is_a_description(capsys)
     assert shown(capsys, "child")["description"] == ""
 
 
+@pytest.mark.slow
 def test_the_demo_builds_the_backend_with_typed_params(capsys):
     params = ["--param", "cards=2", "--param", "fast=False"]
     assert main(["demo", "--accelerator", "chip", *params, "--json"]) == 0
@@ -94,3 +99,13 @@ def test_the_demo_builds_the_backend_with_typed_params(capsys):
 def test_a_mistake_is_explained(capsys, arguments, said):
     assert main(arguments) == 1
     assert said in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_check_gets_the_params(capsys):
+    def verdict(*params):
+        status = main(["check", "chip", "--only", "availability", "--json", *params])
+        return status, json.loads(capsys.readouterr().out)["backend"]
+
+    assert verdict("--param", "cards=2") == (0, "chip")
+    assert verdict("--param", "cards=0") == (1, "chip")
