@@ -80,6 +80,7 @@ class Bad(Good):
 """
 
 
+@pytest.mark.slow
 def test_check_exits_by_its_verdict(tmp_path, monkeypatch, capsys):
     (tmp_path / "my_chip.py").write_text(CHIP)
     monkeypatch.chdir(tmp_path)

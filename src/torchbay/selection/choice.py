@@ -38,10 +38,16 @@ def best_backend(registry: Registry[Accelerator]) -> Backend:
             _warn_of_skip(name, error)
     for _, backend in sorted(ranked, key=lambda pair: -pair[0]):
         try:
-            if backend.why_unavailable() is None:
-                return backend
+            if backend.why_unavailable() is not None:
+                continue
         except TorchbayError as error:
             _warn_of_skip(backend.name, error)
+            continue
+        if backend.name == "cpu" and isinstance(registry, AcceleratorRegistry):
+            from torchbay.accelerators.passed_over import warn_of_passed_over  # Loads torch.
+
+            warn_of_passed_over()
+        return backend
     raise MisconfigurationException(
         f"accelerator='auto' found nothing: none of {list(registry)} is available and has an "
         "auto_priority(). Name a backend, or give one that hook."
