@@ -7,14 +7,8 @@ from pathlib import Path
 
 import torch
 
+from tests.integrations.chips import Chip
 from tests.integrations.lightning_models import in_fabric, in_trainer
-from tests.support import sim  # noqa: F401 - the import gives torch the device
-from tests.support.backends import Recording
-
-
-class Chip(Recording):
-    def get_parallel_devices(self, devices):
-        return [torch.device("sim", index) for index in devices]
 
 
 def outcome(run, devices, count, precision, accelerator=None):

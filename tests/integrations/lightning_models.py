@@ -17,8 +17,18 @@ class Module(lightning.LightningModule):
         self.net, self.seen = seeded(Tied), set()
 
     def training_step(self, batch):
-        self.seen.add((str(batch[0].device), self.net(batch[0]).dtype))
+        self.seen.add((str(batch[0].device), self(batch[0]).dtype))
         return step(self.net, batch)["loss"]
+
+    def validation_step(self, batch):
+        self.log("loss", step(self.net, batch)["loss"], batch_size=1, sync_dist=True)
+        self.used_inference_mode = torch.is_inference_mode_enabled()
+
+    def predict_step(self, batch):
+        return self(batch[0])
+
+    def forward(self, x):
+        return self.net(x)
 
     def configure_optimizers(self):
         return sgd(self.parameters())
@@ -29,17 +39,19 @@ def share(devices):
     return torch.utils.data.DataLoader(list(loader(32, 8 // devices))[rank::devices], None)
 
 
-def in_trainer(accelerator, devices, count, precision):
+def in_trainer(accelerator, devices, count, precision, strategy="auto"):
     module = Module()
-    arguments = trainer_kwargs(accelerator, devices, precision=precision)
+    arguments = trainer_kwargs(accelerator, devices, precision=precision, strategy=strategy)
     lightning.Trainer(**arguments, **QUIET, max_epochs=1, use_distributed_sampler=False).fit(
         module, share(count)
     )
     return module.net, module.seen
 
 
-def in_fabric(accelerator, devices, count, precision):
-    fabric = lightning.Fabric(**fabric_kwargs(accelerator, devices, precision=precision))
+def in_fabric(accelerator, devices, count, precision, strategy="auto"):
+    fabric = lightning.Fabric(
+        **fabric_kwargs(accelerator, devices, precision=precision, strategy=strategy)
+    )
     fabric.launch()
     net, seen = seeded(Tied), set()
     net.register_forward_hook(lambda _, x, out: seen.add((str(out.device), out.dtype)))

@@ -1,17 +1,19 @@
 """Real Lightning, on the simulated device."""
 
+import importlib.util
+import os
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 
+from tests.integrations.chips import DTYPES, assert_trained, refusal
 from tests.support.backends import Host, registry_with
-from tests.support.processes import loopback_store, python
+from tests.support.processes import call, loopback_store, python, torchrun
 from tests.support.training import Tied, assert_same, fit, loader, net, plain_loop, seeded
 from torchbay import MisconfigurationException
 from torchbay.testing import conformance_tests
-
-DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 @pytest.fixture(scope="module", params=["trainer", "fabric"])
@@ -22,13 +24,6 @@ def by_rank(request, tmp_path_factory):
             "-m", "tests.integrations.lightning_job", folder, request.param, cwd=folder, **address
         )
     return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(2)]
-
-
-def assert_trained(result, device, precision):
-    assert result["seen"] == {(device, DTYPES[precision])}
-    assert result["tied"]
-    tolerance = 1e-6 if precision == "32-true" else 5e-3
-    assert_same(result["weights"], plain_loop(seeded(Tied), loader(32, 8)), tolerance)
 
 
 @pytest.mark.parametrize("precision", DTYPES)
@@ -77,3 +72,88 @@ def test_lightnings_own_accelerator_trains_here():
     found, _ = fit(net(), loader(22, 4), accelerator="theirs", registry=names)
     assert_same(found, plain_loop(net(), loader(22, 4)))
     conformance_tests("theirs", registry=names)("hook_order")
+
+
+def test_strategies_that_cannot_work_are_refused():
+    from torchbay.integrations.lightning import fabric_kwargs, trainer_kwargs
+
+    class NoStreams(Host):
+        def get_parallel_devices(self, devices):
+            return [torch.device("meta")] * len(devices)
+
+    for kwargs in (trainer_kwargs, fabric_kwargs):
+        assert "auto, single, ddp, fsdp" in refusal(kwargs, "cpu", strategy="xla_ddp")
+        assert "cannot run on 2" in refusal(kwargs, "cpu", 2, strategy="single")
+        assert "needs streams" in refusal(kwargs, NoStreams(), strategy="FSDP")
+        assert "loss scaling" in refusal(kwargs, "cpu", 2, strategy="fsdp", precision=16)
+
+
+@pytest.mark.parametrize(
+    ("variables", "remedy"),
+    [
+        ({"RANK": "0", "WORLD_SIZE": "4", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2"}, "use 2"),
+        ({"RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}, "start 2"),
+    ],
+)
+def test_a_job_that_lightning_does_not_see_is_refused(variables, remedy):
+    import lightning
+
+    from torchbay.integrations.lightning import fabric_kwargs
+
+    with mock.patch.dict(os.environ, variables):
+        assert remedy in refusal(lightning.Fabric, **fabric_kwargs("cpu"))
+
+
+@pytest.fixture(scope="module")
+def in_torchrun(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("torchrun")
+    return torchrun("tests.integrations.lightning_sharded:job", folder, nodes=1, per_node=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", ["in_trainer", "in_fabric"])
+def test_each_strategy_joins_the_torchrun_job_and_gives_one_processs_weights(in_torchrun, run):
+    for found in in_torchrun:
+        assert_trained(found[run, "auto", "32-true"], "cpu", "32-true")
+        assert not found[run, "auto", "32-true"]["is_split"]
+        for precision in ("32-true", "bf16-mixed"):
+            assert_trained(found[run, "fsdp", precision], "cpu", precision)
+            assert found[run, "fsdp", precision]["is_split"]
+
+
+@pytest.mark.slow
+def test_fsdp_clips_validates_saves_resumes_and_predicts(in_torchrun):
+    model = seeded(Tied)
+    wanted = plain_loop(model, loader(32, 8), epochs=2, clip=0.1)
+    for rank, found in enumerate(in_torchrun):
+        for name in ("unbroken", "resumed", "loaded"):
+            assert_same(found[name], wanted, 1e-6)
+        inputs = list(loader(32, 4))[rank][0]
+        torch.testing.assert_close(found["predicted"], model(inputs))
+        assert "automatic_optimization" in found["manual"]
+        assert "cannot split the state" in found["stepped"]
+
+
+def evaluated(folder):
+    import lightning
+
+    from tests.integrations.lightning_models import QUIET, Module, share
+    from torchbay.integrations.lightning import trainer_kwargs
+
+    found = {}
+    for name in ("cpu", "xla"):
+        module, trainer = Module(), lightning.Trainer(**trainer_kwargs(name, 1), **QUIET)
+        (metrics,) = trainer.validate(module, share(1), verbose=False)
+        first = trainer.predict(module, share(1))[0].cpu()
+        found[name] = (metrics["loss"], first), module.used_inference_mode
+    return found
+
+
+@pytest.mark.skipif(
+    not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: run `tox -e xla`"
+)
+def test_inference_mode_is_left_out_only_on_xla(tmp_path):
+    # Lightning asks torch_xla for the kind of TPU even where there is none.
+    found = call(f"{__name__}:evaluated", tmp_path, TPU_ACCELERATOR_TYPE="v4-8")
+    assert (found["cpu"][1], found["xla"][1]) == (True, False)
+    torch.testing.assert_close(found["xla"][0], found["cpu"][0], rtol=0, atol=1e-5)

@@ -1,1 +1,1 @@
-"""Bridges to other training frameworks."""
+"""Bridges to other training frameworks. Each module imports its own framework, and no other."""

@@ -4,15 +4,10 @@ Left alone, Lightning trains a custom accelerator on the CPU and autocasts for a
 these functions give it an explicit strategy and precision plugin too.
 """
 
-import importlib.util
+from torchbay.integrations.versions import importing
 
-if importlib.util.find_spec("lightning") is None:
-    raise ModuleNotFoundError(
-        "torchbay.integrations.lightning needs Lightning. Install torchbay's 'lightning' extra.",
-        name="lightning",
-    )
-
-from torchbay.integrations.lightning.fabric import fabric_kwargs
-from torchbay.integrations.lightning.trainer import trainer_kwargs
+with importing("lightning"):
+    from torchbay.integrations.lightning.fabric import fabric_kwargs
+    from torchbay.integrations.lightning.trainer import trainer_kwargs
 
 __all__ = ["fabric_kwargs", "trainer_kwargs"]

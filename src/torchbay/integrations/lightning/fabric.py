@@ -6,12 +6,17 @@ import torch
 from lightning.fabric.accelerators.accelerator import Accelerator as FabricAccelerator
 from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.strategies.ddp import DDPStrategy
+from lightning.fabric.strategies.model_parallel import ModelParallelStrategy
 from lightning.fabric.strategies.single_device import SingleDeviceStrategy
 from lightning.fabric.strategies.strategy import Strategy
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from torchbay.core.registry import Registry
 from torchbay.engine.models import move_keeping_parameters
-from torchbay.integrations.lightning.bridge import Adapter, Bridge
+from torchbay.errors import MisconfigurationException
+from torchbay.integrations.lightning.adapter import Adapter, Options
+from torchbay.integrations.lightning.sharding import shard_for_lightning
 from torchbay.protocols import Accelerator
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
@@ -28,24 +33,33 @@ def fabric_kwargs(
     devices: DevicesArgument = "auto",
     *,
     precision: str | int = "32-true",
+    strategy: str = "auto",
     registry: Registry[Accelerator] | None = None,
 ) -> FabricKwargs:
-    """For ``lightning.Fabric(**fabric_kwargs("sota", devices=2))``. Arguments as for `Engine`."""
-    chosen = Bridge.of(accelerator, devices, precision, registry)
+    """For ``lightning.Fabric(**fabric_kwargs("sota", devices=2))``. Arguments as for `Engine`.
+
+    `strategy` is ``"auto"``, ``"single"``, ``"ddp"`` or ``"fsdp"``.
+    """
+    options = Options.of(accelerator, devices, precision, strategy, registry)
 
     class TorchbayAccelerator(Adapter):
-        bridge = chosen
+        bridge = options.bridge
 
-    first, count = chosen.devices[0], len(chosen.devices)
-    plugin = chosen.mixed and MixedPrecision(chosen.mixed, first.type)
-    strategy: _Hooked = _Ddp(precision=plugin) if count > 1 else _Single(first, precision=plugin)
-    strategy.bridge = chosen
-    return {"accelerator": TorchbayAccelerator(), "devices": count, "strategy": strategy}
+    first, count = options.bridge.devices[0], len(options.bridge.devices)
+    chosen: _Hooked
+    if options.strategy == "single":
+        chosen = _Single(first)
+    else:
+        chosen = _Ddp() if options.strategy == "ddp" else _Fsdp()
+    chosen.options = options
+    if options.mixed:
+        chosen.precision = MixedPrecision(options.mixed, first.type)
+    return {"accelerator": TorchbayAccelerator(), "devices": count, "strategy": chosen}
 
 
 # Any, in both methods: the arguments go to Lightning unchanged.
 class _Hooked(Strategy):
-    bridge: Bridge
+    options: Options
 
     def module_to_device(self, module: torch.nn.Module) -> None:
         # Fabric's users build the optimizer first, so the parameters must stay the same objects.
@@ -53,11 +67,11 @@ class _Hooked(Strategy):
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         super().backward(*args, **kwargs)
-        self.bridge.mark_step()
+        self.options.bridge.mark_step()
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> object:
         result = super().optimizer_step(*args, **kwargs)
-        self.bridge.mark_step()
+        self.options.bridge.mark_step()
         return result
 
 
@@ -66,8 +80,46 @@ class _Single(_Hooked, SingleDeviceStrategy):
 
 
 class _Ddp(_Hooked, DDPStrategy):
+    def _configure_launcher(self) -> None:
+        self.options.require_job(self.cluster_environment, self.num_nodes * self.num_processes)
+        super()._configure_launcher()
+
     def _determine_ddp_device_ids(self) -> None:
         """With ids, Lightning opens a stream on a device of another kind."""
 
     def _get_process_group_backend(self) -> str:
-        return self.bridge.distributed_backend()
+        return self.options.bridge.distributed_backend()
+
+
+class _Fsdp(_Hooked, ModelParallelStrategy):
+    def __init__(self) -> None:
+        super().__init__(self._shard, tensor_parallel_size=1, save_distributed_checkpoint=False)
+        self._replaced = WeakTensorKeyDictionary()
+
+    def _configure_launcher(self) -> None:
+        self._data_parallel_size = self.num_nodes * self.num_processes
+        self.options.require_job(self.cluster_environment, self._data_parallel_size)
+        super()._configure_launcher()
+
+    def _get_process_group_backend(self) -> str:
+        return self.options.bridge.distributed_backend()
+
+    def _shard(self, module: torch.nn.Module, mesh: DeviceMesh) -> torch.nn.Module:
+        whole = dict(module.named_parameters())
+        shard_for_lightning(module, self.root_device, mesh)
+        for name, parameter in whole.items():
+            if (shard := module.get_parameter(name)) is not parameter:
+                self._replaced[parameter] = shard
+        return module
+
+    def setup_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        """Point an optimizer that was built before the model was split at the shards."""
+        shards = dict(self._replaced)
+        if any(each in shards for each in optimizer.state):
+            raise MisconfigurationException(
+                f"strategy='fsdp' cannot split the state that this {type(optimizer).__name__} has "
+                "already. Build it after fabric.setup_module, and pass it to setup_optimizers."
+            )
+        for group in optimizer.param_groups:
+            group["params"] = [shards.get(each, each) for each in group["params"]]
+        return optimizer

@@ -8,11 +8,21 @@ import torch
 from lightning import pytorch as pl
 from lightning.pytorch.accelerators import Accelerator as LightningAccelerator
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    ModelParallelStrategy,
+    SingleDeviceStrategy,
+    Strategy,
+)
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from torchbay.core.registry import Registry
 from torchbay.engine.models import move_keeping_parameters, move_model
-from torchbay.integrations.lightning.bridge import Adapter, Bridge
+from torchbay.errors import MisconfigurationException
+from torchbay.integrations.lightning.adapter import Adapter, Options
+from torchbay.integrations.lightning.sharding import shard_for_lightning
 from torchbay.protocols import Accelerator
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
@@ -32,27 +42,28 @@ def trainer_kwargs(
     devices: DevicesArgument = "auto",
     *,
     precision: str | int = "32-true",
+    strategy: str = "auto",
     registry: Registry[Accelerator] | None = None,
 ) -> TrainerKwargs:
-    """For ``lightning.Trainer(**trainer_kwargs("sota", devices=2))``. Arguments as for `Engine`."""
-    chosen = Bridge.of(accelerator, devices, precision, registry)
+    """For ``lightning.Trainer(**trainer_kwargs("sota", devices=2))``. Arguments as for `Engine`.
+
+    `strategy` is ``"auto"``, ``"single"``, ``"ddp"`` or ``"fsdp"``.
+    """
+    options = Options.of(accelerator, devices, precision, strategy, registry)
 
     class TorchbayAccelerator(_Accelerator):
-        bridge = chosen
+        bridge = options.bridge
 
-    first = chosen.devices[0]
-    plugin = chosen.mixed and MixedPrecision(chosen.mixed, first.type)
-    strategy: _Hooked = (
-        _Ddp(precision_plugin=plugin)
-        if len(chosen.devices) > 1
-        else _Single(first, precision_plugin=plugin)
-    )
-    strategy.bridge = chosen
-    return {
-        "accelerator": TorchbayAccelerator(),
-        "devices": len(chosen.devices),
-        "strategy": strategy,
-    }
+    first, count = options.bridge.devices[0], len(options.bridge.devices)
+    chosen: _Hooked
+    if options.strategy == "single":
+        chosen = _Single(first)
+    else:
+        chosen = _Ddp() if options.strategy == "ddp" else _Fsdp()
+    chosen.options = options
+    if options.mixed:
+        chosen.precision_plugin = MixedPrecision(options.mixed, first.type)
+    return {"accelerator": TorchbayAccelerator(), "devices": count, "strategy": chosen}
 
 
 class _TrainerView:
@@ -70,30 +81,44 @@ class _Accelerator(Adapter, LightningAccelerator):
     def setup(self, trainer: pl.Trainer) -> None:
         if setup := self.bridge.backend.hooks.setup:
             setup(cast("Trainer", _TrainerView(trainer)))  # The cast: see `_TrainerView`.
+        if isinstance(trainer.strategy, _Fsdp) or not _has_inference_mode(trainer):
+            for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+                loop.inference_mode = False
 
     def get_device_stats(self, device: torch.device | str | int) -> dict[str, float]:
         return self.bridge.backend.hooks.stats(torch.device(device))
 
 
+def _has_inference_mode(trainer: pl.Trainer) -> bool:
+    """On XLA, a layer fails under ``torch.inference_mode`` as it transposes its weight."""
+    weight = torch.ones(2, 2, device=trainer.strategy.root_device, requires_grad=True)
+    try:
+        with torch.inference_mode():
+            torch.nn.functional.linear(torch.ones_like(weight), weight)
+    except RuntimeError:
+        return False
+    return True
+
+
 class _Hooked(Strategy):
-    bridge: Bridge
+    options: Options
 
     def model_to_device(self) -> None:
         if self.model is not None:
             move_keeping_parameters(self.model, self.root_device)
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
-        self.bridge.mark_step()
+        self.options.bridge.mark_step()
 
     # Any: the arguments go to Lightning unchanged.
     def optimizer_step(self, *args: Any, **kwargs: Any) -> object:
         result = super().optimizer_step(*args, **kwargs)
-        self.bridge.mark_step()
+        self.options.bridge.mark_step()
         return result
 
     def teardown(self) -> None:
         # Lightning's own move back to the host would part tied weights.
-        if self.lightning_module is not None:
+        if self.lightning_module is not None and not isinstance(self.lightning_module, FSDPModule):
             move_model(self.lightning_module, torch.device("cpu"))
         super().teardown()
 
@@ -103,8 +128,59 @@ class _Single(_Hooked, SingleDeviceStrategy):
 
 
 class _Ddp(_Hooked, DDPStrategy):
+    def _configure_launcher(self) -> None:
+        self.options.require_job(self.cluster_environment, self.num_nodes * self.num_processes)
+        super()._configure_launcher()
+
     def determine_ddp_device_ids(self) -> None:
         """With ids, Lightning opens a stream on a device of another kind."""
 
     def _get_process_group_backend(self) -> str:
-        return self.bridge.distributed_backend()
+        return self.options.bridge.distributed_backend()
+
+
+class _Fsdp(_Hooked, ModelParallelStrategy):
+    def __init__(self) -> None:
+        super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False)
+
+    def _configure_launcher(self) -> None:
+        self._data_parallel_size = self.num_nodes * self.num_processes
+        self.options.require_job(self.cluster_environment, self._data_parallel_size)
+        super()._configure_launcher()
+
+    def _get_process_group_backend(self) -> str:
+        return self.options.bridge.distributed_backend()
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        """Unlike Lightning's own, this needs no ``configure_model``."""
+        module = trainer.lightning_module
+        if not module.automatic_optimization:
+            raise MisconfigurationException(
+                "strategy='fsdp' needs automatic_optimization, because it reduces gradients only "
+                "after training_step has returned. Use strategy='ddp', or Fabric."
+            )
+        trainer.accelerator.setup(trainer)
+        if not isinstance(module, FSDPModule):
+            shard_for_lightning(module, self.root_device, self.device_mesh)
+            # Lightning calls these in place of `forward`.
+            for step in ("training_step", "validation_step", "test_step", "predict_step"):
+                if is_overridden(step, module):
+                    register_fsdp_forward_method(module, step)
+        if trainer.state.fn == TrainerFn.FITTING:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._reshard()
+        return super().lightning_module_state_dict()
+
+    def on_validation_end(self) -> None:
+        self._reshard()
+
+    on_test_end = on_predict_end = on_validation_end
+
+    def _reshard(self) -> None:
+        """A forward pass without a backward one leaves whole copies in place of the shards."""
+        module: object = self.lightning_module
+        if isinstance(module, FSDPModule):
+            module.reshard()

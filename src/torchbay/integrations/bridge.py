@@ -1,0 +1,76 @@
+"""What all bridges share: checking the options, and setting up the backend in a process."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+from collections.abc import Sequence
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from torchbay.accelerators.device_modules import select
+from torchbay.engine.devices import torch_devices
+from torchbay.engine.precision import precision_name, require_autocast, require_claim
+from torchbay.launch.clusters import Cluster
+from torchbay.launch.joining import place_in
+from torchbay.selection.backend import Backend
+
+
+@attrs.frozen
+class Bridge:
+    """A backend with this machine's devices. Making one starts nothing."""
+
+    backend: Backend
+    devices: Sequence[torch.device]
+    precision: str
+    #: The job that this process belongs to.
+    cluster: Cluster | None
+
+    @classmethod
+    def of(
+        cls,
+        cluster: Cluster | None,
+        accelerator: object,
+        devices: object,
+        precision: object,
+        registry: object,
+    ) -> Bridge:
+        name = precision_name(precision)
+        placement = place_in(cluster, accelerator, devices, registry)
+        backend, found = Backend(placement.name, placement.accelerator), torch_devices(placement)
+        require_claim(backend, name)
+        # A backend with claims has been asked, and its device may not exist before set-up.
+        if backend.hooks.supported_precisions is None:
+            require_autocast(found[0].type, name)
+        return cls(backend, found, name, cluster)
+
+    def set_up(self, device: torch.device) -> contextlib.ExitStack:
+        """Select this process's device, before anything is placed or a process group is made.
+
+        Closing the result tears the backend down. At the latest, that happens at exit.
+        """
+        hooks = self.backend.hooks
+        with contextlib.ExitStack() as on_failure:
+            if hooks.teardown:
+                on_failure.callback(hooks.teardown)
+            (hooks.setup_environment or select)(device)
+            require_autocast(device.type, self.precision)
+            cleanups = on_failure.pop_all()
+        atexit.register(cleanups.close)
+        cleanups.callback(atexit.unregister, cleanups.close)
+        return cleanups
+
+    def seed(self, seed: int, device: torch.device) -> None:
+        """For a device that a framework's own seeding does not reach."""
+        if self.backend.hooks.manual_seed:
+            self.backend.hooks.manual_seed(seed, device)
+
+    def mark_step(self) -> None:
+        if self.backend.hooks.mark_step:
+            self.backend.hooks.mark_step()
+
+    def distributed_backend(self) -> str:
+        hook = self.backend.hooks.distributed_backend
+        return hook() if hook else dist.get_default_backend_for_device(self.devices[0])

@@ -1,0 +1,227 @@
+"""Any registered backend inside the Trainer of Hugging Face Transformers."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+from typing import TypedDict
+
+import attrs
+import torch
+
+from torchbay.core.messages import warn
+from torchbay.core.registry import Registry
+from torchbay.errors import MisconfigurationException
+from torchbay.integrations.session import Request, Session, current_session
+from torchbay.integrations.versions import importing, unsupported
+from torchbay.protocols import Accelerator
+from torchbay.selection.grammar import DevicesArgument
+from torchbay.selection.placement import AcceleratorArgument
+
+with importing("transformers"):
+    from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+    from torchbay.integrations import accelerate_state
+
+__all__ = ["BackendCallback", "training_kwargs"]
+
+# Not the class's name, for which the Trainer would build a new callback on resume.
+_KEY = "torchbay"
+
+
+class TrainingKwargs(TypedDict, total=False):
+    accelerator_config: dict[str, object]
+    bf16: bool
+    dataloader_pin_memory: bool
+    ddp_find_unused_parameters: bool
+    fp16: bool
+    use_cpu: bool
+
+
+def training_kwargs(
+    accelerator: AcceleratorArgument = "auto",
+    devices: DevicesArgument = "auto",
+    *,
+    precision: str | int = "32-true",
+    timeout: float = 1800.0,
+    registry: Registry[Accelerator] | None = None,
+) -> TrainingKwargs:
+    """For ``TrainingArguments("out", **training_kwargs("sota"))``. Arguments as for `Engine`.
+
+    This selects the process's device, joins its job and sets up Accelerate's shared state. Give
+    the Trainer a `BackendCallback` as well.
+    """
+    if lacking := _lacking():
+        raise unsupported("transformers", f"it has no {', '.join(lacking)}")
+    request = Request.of(accelerator, devices, precision, registry, timeout)
+    session = accelerate_state.configure(request, "training_kwargs")
+    mixed = accelerate_state.MIXED_PRECISIONS[request.bridge.precision]
+    # Transformers refuses bf16=True on a device that it does not know, but reads this.
+    os.environ["ACCELERATE_MIXED_PRECISION"] = mixed
+
+    kwargs = _placement_kwargs(session)
+    if mixed == "fp16":
+        kwargs["fp16"] = True
+    elif mixed == "bf16" and "accelerator_config" not in kwargs:
+        kwargs["bf16"] = True
+    _require_agreement(session, TrainingArguments("unused", **kwargs))
+    session.checks.setdefault("transformers", lambda optimizer: _warn_of_no_callback(session))
+    return kwargs
+
+
+def _lacking() -> list[str]:
+    needed = {
+        TrainingArguments: TrainingKwargs.__annotations__,
+        TrainerState: ["stateful_callbacks"],
+        TrainerCallback: [name for name in vars(BackendCallback) if name.startswith("on_")],
+    }
+    return [
+        f"{owner.__name__}.{name}"
+        for owner, names in needed.items()
+        for name in names
+        if not hasattr(owner, name)
+    ]
+
+
+def _placement_kwargs(session: Session) -> TrainingKwargs:
+    if accelerate_state.is_native(session):
+        return {}
+    if session.device.type == "cpu":
+        return {"use_cpu": True}
+    kwargs: TrainingKwargs = {"accelerator_config": {"use_configured_state": True}}
+    pinned_transfers = session.bridge.backend.hooks.pinned_transfers
+    if not (pinned_transfers and pinned_transfers()):
+        kwargs["dataloader_pin_memory"] = False
+        # DDP's search for unused parameters pins memory too.
+        kwargs["ddp_find_unused_parameters"] = False
+    return kwargs
+
+
+def _require_agreement(session: Session, args: TrainingArguments) -> None:
+    accelerate_state.require_agreement(session)
+    is_there = accelerate_state.is_same_device(args.device, session.device)
+    count = args.world_size * max(args.n_gpu, 1)
+    if not is_there or count != session.group.size:
+        raise MisconfigurationException(
+            f"Transformers would train on {count} device(s), here on {args.device}, not on "
+            f"{session.group.size}, here on {session.device}. On one process it takes every GPU "
+            "that it sees, so hide the others or start the script with torchrun. Also make every "
+            "TrainingArguments with **training_kwargs(...), and do not change what that returns."
+        )
+
+
+def _warn_of_no_callback(session: Session) -> None:
+    session.checks["transformers"] = _no_check
+    warn(
+        "An optimizer is stepping, but no Trainer has a BackendCallback. Without one, checkpoints "
+        f"lack the random state of {session.device}. Pass callbacks=[BackendCallback()]."
+    )
+
+
+def _no_check(optimizer: torch.optim.Optimizer) -> None:
+    """The callback is there, or has been warned of."""
+
+
+@attrs.frozen
+class _TrainerView:
+    """What the ``setup`` hook is promised of a Trainer."""
+
+    device: torch.device
+    rank: int
+    local_rank: int
+    world_size: int
+
+
+class BackendCallback(TrainerCallback):
+    """For ``Trainer(callbacks=[BackendCallback()])``, after `training_kwargs`.
+
+    It checks the device and the world size, calls the backend's hooks, and keeps each process's
+    device random state in the checkpoint's ``trainer_state.json``.
+    """
+
+    def __init__(self) -> None:
+        session = current_session()
+        if session is None or "transformers" not in session.checks:
+            raise MisconfigurationException(
+                "BackendCallback has no backend yet. First make the arguments with "
+                "TrainingArguments(..., **training_kwargs(name))."
+            )
+        self._session = session
+        self._is_training = False
+        self._state_to_restore: torch.Tensor | None = None
+
+    def on_init_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
+        _require_agreement(self._session, args)
+        self._session.checks["transformers"] = _no_check
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, *_: object, **__: object
+    ) -> None:
+        session, group = self._session, self._session.group
+        self.on_init_end(args)  # The state may have been reset since.
+        if setup := session.bridge.backend.hooks.setup:
+            setup(_TrainerView(session.device, group.rank, group.local_rank, group.size))
+        session.bridge.seed(args.seed, session.device)
+        self._is_training = True
+        self._state_to_restore = self._saved_state(state) if state.global_step else None
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        # Not earlier, because an evaluation at the start may draw random numbers.
+        if self._state_to_restore is not None:
+            self._session.set_random_state(self._state_to_restore)
+            self._state_to_restore = None
+
+    def on_substep_end(self, *_: object, **__: object) -> None:
+        self._session.bridge.mark_step()
+
+    on_prediction_step = on_substep_end
+
+    def on_step_end(
+        self, args: object, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        if control.should_save:
+            self._record_states(state)
+
+    on_epoch_end = on_step_end
+
+    def on_evaluate(self, args: object, state: TrainerState, *_: object, **__: object) -> None:
+        # A checkpoint may follow, though the Trainer has not decided yet.
+        if self._is_training:
+            self._record_states(state)
+
+    def on_save(self, args: object, state: TrainerState, *_: object, **__: object) -> None:
+        if state.stateful_callbacks.get(_KEY, {}).get("step") != state.global_step:
+            warn(
+                f"The checkpoint of step {state.global_step} lacks the device's random state. "
+                "Put BackendCallback after the callback that asks for checkpoints."
+            )
+
+    def on_train_end(self, *_: object, **__: object) -> None:
+        self._is_training = False
+        self._session.synchronize()
+
+    def _record_states(self, state: TrainerState) -> None:
+        own, packed = self._state_to_restore, io.BytesIO()
+        torch.save(self._session.get_random_state() if own is None else own, packed)
+        gathered = self._session.group.gather(packed.getvalue())
+        state.stateful_callbacks[_KEY] = {
+            "step": state.global_step,
+            "kind": self._session.device.type,
+            "states": [base64.b64encode(each).decode() for each in gathered],
+        }
+
+    def _saved_state(self, state: TrainerState) -> torch.Tensor | None:
+        session, saved = self._session, state.stateful_callbacks.get(_KEY, {})
+        if session.get_random_state() is None:
+            return None
+        found = saved.get("step"), saved.get("kind"), len(saved.get("states", ()))
+        if found == (state.global_step, session.device.type, session.group.size):
+            packed = io.BytesIO(base64.b64decode(saved["states"][session.group.rank]))
+            own: torch.Tensor | None = torch.load(packed, weights_only=True)
+            return own
+        warn(
+            f"The checkpoint has no random state for {session.group.size} {session.device.type} "
+            "device(s), so dropout will differ from a run that was never stopped."
+        )
+        return None

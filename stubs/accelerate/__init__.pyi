@@ -1,0 +1,1 @@
+from accelerate.state import PartialState as PartialState
