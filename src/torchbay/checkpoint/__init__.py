@@ -1,1 +1,1 @@
-"""Checkpointer: the file, and what goes into it."""
+"""Checkpoints: the two formats, and getting and setting state."""

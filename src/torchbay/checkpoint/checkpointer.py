@@ -1,25 +1,29 @@
 """Saving and loading with all ranks agreed on the outcome."""
 
-import contextlib
-import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import attrs
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
-from torchbay.checkpoint import file
-from torchbay.checkpoint.states import Stateful, fill, mismatches, on_host
-from torchbay.core.messages import describe_error, did_you_mean, listed
+from torchbay.checkpoint import file, storage
+from torchbay.checkpoint.agreement import agreed
+from torchbay.checkpoint.encoding import VERSIONS_ATTRIBUTE
+from torchbay.checkpoint.loading import Load, kind_of
+from torchbay.checkpoint.optimizers import Parameters, describe
+from torchbay.checkpoint.shard_reader import ShardSource
+from torchbay.checkpoint.shard_writer import write_sharded
+from torchbay.checkpoint.source import RUN_KEY, VERSION_KEY, Source
+from torchbay.checkpoint.states import Stateful, on_host, read_whole
+from torchbay.core.messages import short_repr
 from torchbay.distributed.collectives import Collectives
 from torchbay.errors import CheckpointError
 
-_RESERVED = (file.VERSION_KEY, file.RUN_KEY)
-_MOST_PROBLEMS_SHOWN = 10
+_RESERVED = (VERSION_KEY, RUN_KEY)
 
 
 # Any: each library has a shape of its own for its state.
@@ -33,102 +37,110 @@ class Checkpointer:
     _ranks: Collectives
     _randomness: RandomState
     _scaler: Stateful | None
+    _first_groups: weakref.WeakKeyDictionary[Optimizer, int] = attrs.field(
+        factory=weakref.WeakKeyDictionary, init=False
+    )
 
-    def save(self, path: str | os.PathLike[str], contents: Mapping[str, object]) -> None:
+    def watch(self, optimizer: Optimizer) -> None:
+        """Note a new optimizer's groups, so that `load` can add those that it gains later."""
+        self._first_groups[optimizer] = len(optimizer.param_groups)
+
+    def save(
+        self, path: str | os.PathLike[str], contents: Mapping[str, object], *, sharded: bool = False
+    ) -> None:
         _require_keys(contents)
-        is_main = self._ranks.is_main
+        path, ranks = Path(path), self._ranks
         states = {
-            key: on_host(each.state_dict() if isinstance(each, Stateful) else each, keep=is_main)
+            key: each.state_dict() if isinstance(each, Stateful) else each
             for key, each in contents.items()
         }
+        parameters = Parameters(contents, states)
         run = {
-            "random": self._ranks.all_gather(self._randomness.state()),
+            "random": ranks.all_gather(self._randomness.state()),
             "scaler": self._scaler.state_dict() if self._scaler else None,
-            "kinds": {key: kind for key, each in contents.items() if (kind := _kind(each))},
+            "kinds": {key: kind for key, each in contents.items() if (kind := kind_of(each))},
+            "optimizers": {
+                key: describe(each, parameters, self._first_groups.get(each))
+                for key, each in contents.items()
+                if isinstance(each, Optimizer)
+            },
         }
-        with self._agreed():
-            if is_main:
-                file.write(Path(path), {file.RUN_KEY: run, **states})
+        try:
+            if sharded:
+                write_sharded(path, {RUN_KEY: run, **states}, ranks)
+                return
+            whole = on_host(states, keep=ranks.is_main)
+        except RecursionError as error:
+            raise file.not_plain_data(path, error) from None
+        with agreed(ranks):
+            if ranks.is_main:
+                file.write(path, {RUN_KEY: run, **whole})
 
     # Any: a checkpoint holds whatever its writer put there.
     def load(self, path: str | os.PathLike[str], objects: Mapping[str, object]) -> dict[str, Any]:
         _require_keys(objects)
-        targets = {
-            key: each for key, each in objects.items() if isinstance(each, Stateful | Tensor)
-        }
-        with self._agreed():
-            saved = file.read(Path(path))
-            require_fit(Path(path), saved, objects)
-        # Whether a state fits another kind of object shows only by trying, so those go first.
-        large = {
-            key for key, each in targets.items() if isinstance(each, nn.Module | Optimizer | Tensor)
-        }
-        with contextlib.ExitStack() as undo:
-            with self._agreed():
-                for key, target in targets.items():
-                    if key not in large and isinstance(target, Stateful):
-                        undo.callback(target.load_state_dict, copy.deepcopy(target.state_dict()))
-                        _try_to_fill(path, key, target, saved[key])
-            undo.pop_all()
-        for key, target in targets.items():
-            if key in large:
-                fill(target, saved[key])
-
-        run = saved[file.RUN_KEY]
+        path, ranks = Path(path), self._ranks
+        with agreed(ranks):
+            source = _open(path, verify=True)
+        with agreed(ranks):
+            load = Load(path, source.contents, objects)
+            load.require_fit()
+        place = source.place if isinstance(source, ShardSource) else None
+        peers = [rank for rank, each in enumerate(ranks.all_gather(place)) if each == place]
+        filled = [key for key, each in objects.items() if isinstance(each, Stateful | Tensor)]
+        with agreed(ranks):
+            if isinstance(source, ShardSource):
+                source.verify(peers.index(ranks.rank), len(peers))
+        with agreed(ranks):
+            run = read_whole(source, source.contents[RUN_KEY])
+            rest = self._rest(source, objects, filled)
+        load.apply(source, ranks)
         self._randomness.restore(run["random"])
         if self._scaler and run["scaler"]:
             self._scaler.load_state_dict(run["scaler"])
-        return {key: each for key, each in saved.items() if key not in (*targets, *_RESERVED)}
+        first_groups = {
+            key: each["first_groups"] for key, each in run.get("optimizers", {}).items()
+        }
+        for key, each in objects.items():
+            if isinstance(each, Optimizer) and key in first_groups:
+                self._first_groups[each] = first_groups[key]
+        return rest
 
-    @contextlib.contextmanager
-    def _agreed(self) -> Iterator[None]:
-        """If the block fails on any rank, it fails on all."""
-        try:
-            yield
-        except CheckpointError as error:
-            self._ranks.all_gather(str(error))
-            raise
-        for rank, problem in enumerate(self._ranks.all_gather("")):
-            if problem:
-                raise CheckpointError(f"On rank {rank}: {problem}")
+    def _rest(
+        self, source: Source, objects: Mapping[str, object], filled: Sequence[str]
+    ) -> dict[str, Any]:
+        """The other keys. No rank pays for a model or an optimizer that was not asked for."""
+        rest = {}
+        for key, saved in source.contents.items():
+            if key in filled or key in _RESERVED:
+                continue
+            is_unasked = bool(objects) and key not in objects and _is_large_state(saved)
+            if not is_unasked or (isinstance(source, file.FileSource) and self._ranks.is_main):
+                rest[key] = read_whole(source, saved)
+            elif isinstance(source, file.FileSource):
+                rest[key] = saved  # Still mapped, so it takes memory only if it is used.
+        return rest
+
+
+def require_loadable(path: Path, objects: Mapping[str, object]) -> None:
+    """Raise what `load` would, as far as that shows without reading a tensor."""
+    Load(path, _open(path, verify=False).contents, objects).require_fit()
 
 
 def require_fit(path: Path, saved: Mapping[str, Any], objects: Mapping[str, object]) -> None:
-    problems = []
-    for key, target in objects.items():
-        kind, saved_kind = _kind(target), saved[file.RUN_KEY]["kinds"].get(key)
-        if key not in saved:
-            problems.append(f"{key!r} is not in the file.{did_you_mean(key, saved)}")
-        elif kind and saved_kind and kind != saved_kind:
-            problems.append(f"{key!r}: this is {kind}, but the file has the state of {saved_kind}")
-        else:
-            problems += (f"{key!r}: {problem}" for problem in mismatches(target, saved[key]))
-    if problems:
-        more = len(problems) - _MOST_PROBLEMS_SHOWN
-        shown = problems[:_MOST_PROBLEMS_SHOWN] + ([f"and {more} more"] if more > 0 else [])
-        headline = (
-            f"{path} does not fit, so nothing was loaded. Build the objects as they were saved"
-        )
-        raise CheckpointError(listed(headline, shown))
+    Load(path, saved, objects).require_fit()
 
 
-def _kind(owner: object) -> str | None:
-    """The name of torch's own class behind an optimizer or scheduler, which accept any state."""
-    if not isinstance(owner, Optimizer | LRScheduler):
-        return None
-    return next(
-        each.__name__ for each in type(owner).__mro__ if each.__module__.startswith("torch.optim")
-    )
+def _open(path: Path, *, verify: bool) -> Source:
+    found = storage.locate(path)
+    is_folder = os.path.isdir(found)  # noqa: PTH112 - Path.is_dir raises where it may not look
+    return ShardSource(found) if is_folder else file.FileSource(found, verify=verify)
 
 
-def _try_to_fill(path: object, key: str, target: Stateful, state: object) -> None:
-    try:
-        fill(target, state)
-    except Exception as error:
-        raise CheckpointError(
-            f"{key!r} of {path} does not fit the {type(target).__name__} given "
-            f"({describe_error(error)}), so nothing was loaded. Build it as it was saved."
-        ) from error
+def _is_large_state(saved: object) -> bool:
+    """Whether this is the state of a model or of an optimizer."""
+    is_optimizers = isinstance(saved, Mapping) and {"state", "param_groups"} <= saved.keys()
+    return is_optimizers or hasattr(saved, VERSIONS_ATTRIBUTE)
 
 
 def _require_keys(contents: object) -> None:
@@ -140,6 +152,6 @@ def _require_keys(contents: object) -> None:
     for key in contents:
         if not isinstance(key, str) or key in _RESERVED:
             raise CheckpointError(
-                f"{key!r} cannot be a key of a checkpoint: keys are strings other than "
+                f"{short_repr(key)} cannot be a key of a checkpoint: keys are strings other than "
                 f"{' and '.join(map(repr, _RESERVED))}. Choose another."
             )

@@ -1,35 +1,42 @@
-"""Writing a checkpoint all or nothing, and reading one without trusting it."""
+"""The single file: writing it all or nothing, and reading it without trusting it."""
 
-import contextlib
-import glob
-import os
+import bisect
+import ctypes
+import functools
+import mmap
 import pickle
-import uuid
+import struct
+import sys
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
 import torch
+from torch import Tensor
 
+from torchbay.checkpoint.locks import is_at
+from torchbay.checkpoint.source import RUN_KEY, VERSION_KEY, part_of, require_known_version
+from torchbay.checkpoint.storage import replacing as replacing
+from torchbay.checkpoint.trees import map_tensors
 from torchbay.core.messages import describe_error
 from torchbay.errors import CheckpointError
 
 FORMAT_VERSION = 1
-VERSION_KEY = "format_version"
-#: Holds the random states and the loss scale.
-RUN_KEY = "torchbay"
 
+_BLOCK_BYTES = 32 << 20
+_FOLDER_ATTRIBUTE = 0x10
 _UNREADABLE = (
     zipfile.BadZipFile,
     zlib.error,
+    struct.error,
     pickle.UnpicklingError,
     EOFError,
     RuntimeError,
     ValueError,
     LookupError,
+    OverflowError,
 )
 
 
@@ -42,13 +49,9 @@ def write(path: Path, contents: Mapping[str, object]) -> None:
             file.flush()
             if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
                 raise TypeError(f"it would need code to load: {', '.join(sorted(unsafe))}")
-    except (TypeError, AttributeError, pickle.PickleError) as error:
-        raise CheckpointError(
-            f"{path} was not written ({describe_error(error)}). A checkpoint holds tensors, "
-            "numbers, strings, lists, dicts, and at its top level objects with a state_dict. "
-            "Convert the rest."
-        ) from error
-    except (OSError, RuntimeError) as error:
+    except (TypeError, AttributeError, pickle.PickleError, RecursionError) as error:
+        raise not_plain_data(path, error) from error
+    except (OSError, RuntimeError, ValueError) as error:
         raise CheckpointError(
             f"{path} cannot be written ({describe_error(error)}). An earlier file there is "
             "untouched. Check the folder, its permissions and the free space."
@@ -57,73 +60,126 @@ def write(path: Path, contents: Mapping[str, object]) -> None:
         torch.serialization.set_crc32_options(had_checksums)
 
 
-# Any: a checkpoint holds whatever its writer put there.
+def not_plain_data(path: Path, error: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"{path} was not written ({describe_error(error)}). A checkpoint holds tensors, "
+        "numbers, strings, lists, dicts, and at its top level objects with a state_dict. "
+        "Convert the rest."
+    )
+
+
 def read(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            # torch does not verify checksums, so a damaged tensor would load without a word.
-            with zipfile.ZipFile(file) as archive:
-                if damaged := archive.testzip():
-                    raise zipfile.BadZipFile(f"the checksum of {damaged} is wrong")
-            file.seek(0)
-            contents = torch.load(file, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise CheckpointError(
-            f"{path} cannot be read ({describe_error(error)}). Check the path, and that every "
-            "machine can reach it."
-        ) from error
-    except _UNREADABLE as error:
-        # torch's own message for a refused object advises turning the protection off.
-        is_unsafe = isinstance(error, pickle.UnpicklingError)
-        why = "it holds objects that need code to load" if is_unsafe else describe_error(error)
-        raise CheckpointError(
-            f"{path} is cut short, damaged or not a checkpoint ({why}). Use another copy."
-        ) from error
-    _require_known_format(path, contents)
-    checked: dict[str, Any] = contents
-    return checked
+    source = FileSource(path, verify=True)
+    whole: dict[str, Any] = map_tensors(source.contents, lambda each, _: source.read(each))
+    return whole
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole and on the disk."""
-    path = path.resolve()  # So that a link stays a link.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _remove_leftovers(path)
-    # Beside the target: a rename from another file system would be a copy.
-    staged = path.with_name(f".{path.name}.{os.getpid()}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with staged.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
-    if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
+class FileSource:
+    """The file, mapped into memory. Without `verify`, no tensor is read to open it."""
+
+    def __init__(self, path: Path, *, verify: bool) -> None:
+        self._mapped: list[torch.UntypedStorage] = []
         try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+            contents = self._load(path, verify)
+        except OSError as error:
+            raise CheckpointError(
+                f"{path} cannot be read ({describe_error(error)}). Check the path, and that every "
+                "machine can reach it."
+            ) from error
+        except _UNREADABLE as error:
+            # torch's own message for a refused object advises turning the protection off.
+            is_unsafe = isinstance(error, pickle.UnpicklingError)
+            why = "it holds objects that need code to load" if is_unsafe else describe_error(error)
+            raise CheckpointError(
+                f"{path} is cut short, damaged or not a checkpoint ({why}). Use another copy."
+            ) from error
+        _require_known_format(path, contents)
+        self._mapped.sort(key=torch.UntypedStorage.data_ptr)
+        # Any: a checkpoint holds whatever its writer put there.
+        self.contents: dict[str, Any] = contents
+
+    def read(self, saved: Tensor) -> Tensor:
+        whole = saved.clone()
+        self._release(saved)
+        return whole
+
+    def read_into(self, out: Tensor, saved: Tensor, offsets: Sequence[int]) -> None:
+        part = part_of(saved, offsets, out.shape)
+        if part.nbytes <= _BLOCK_BYTES:
+            out.copy_(part)
+            self._release(saved)
+            return
+        rows = max(1, len(part) * _BLOCK_BYTES // part.nbytes)
+        for start in range(0, len(part), rows):
+            out[start : start + rows].copy_(part[start : start + rows])
+            self._release(saved)
+
+    def _load(self, path: Path, verify: bool) -> Any:
+        while True:
+            self._mapped.clear()
+            with path.open("rb") as file:
+                if not _check_archive(file, verify):
+                    file.seek(0)
+                    return torch.load(file, map_location="cpu", weights_only=True)
+                contents = torch.load(path, map_location=self._note, weights_only=True, mmap=True)
+                # torch maps a file only by its name, which a running job may just have replaced.
+                if is_at(file.fileno(), path):
+                    return contents
+
+    # Any: torch annotates this callback with its deprecated Storage class.
+    def _note(self, storage: Any, location: str) -> Any:
+        self._mapped.append(storage)
+        return storage
+
+    def _release(self, saved: Tensor) -> None:
+        """Drop the mapped pages that were read, or they would add up to a copy of the file."""
+        if sys.platform != "linux" or type(saved) is not Tensor or saved.layout != torch.strided:
+            return
+        start = saved.untyped_storage().data_ptr()
+        at = bisect.bisect_left(self._mapped, start, key=torch.UntypedStorage.data_ptr)
+        if start and at < len(self._mapped) and self._mapped[at].data_ptr() == start:
+            first = start - start % mmap.PAGESIZE
+            length = start - first + self._mapped[at].nbytes()
+            _libc().madvise(ctypes.c_void_p(first), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
-def _remove_leftovers(path: Path) -> None:
-    """Remove what killed writers have left."""
-    for staged in path.parent.glob(f".{glob.escape(path.name)}.*.*.partial"):
-        writer = staged.name.split(".")[-3]
-        if writer.isdigit() and not psutil.pid_exists(int(writer)):
-            staged.unlink(missing_ok=True)
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _check_archive(file: IO[bytes], verify: bool) -> bool:
+    """Raise if the zip archive is damaged, and say whether its bytes can be used where they lie."""
+    can_map = True
+    with zipfile.ZipFile(file) as archive:
+        for entry in archive.infolist():
+            # Python reads such an entry, but torch skips it and uses uninitialized memory.
+            if entry.external_attr & _FOLDER_ATTRIBUTE and entry.file_size:
+                raise zipfile.BadZipFile(f"{entry.filename} is marked as a folder")
+            if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise zipfile.BadZipFile(f"{entry.filename} has an unknown compression")
+            can_map &= entry.compress_type == zipfile.ZIP_STORED
+            if entry.filename.endswith("/byteorder"):
+                can_map &= archive.read(entry) == sys.byteorder.encode()
+            # torch does not verify checksums, so a damaged tensor would load without a word.
+            if verify or not entry.filename.rpartition("/")[2].isdigit():
+                _read_through(archive, entry)
+    return can_map
+
+
+def _read_through(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> None:
+    try:
+        with archive.open(entry) as stream:
+            while stream.read(1 << 20):
+                pass
+    except zipfile.BadZipFile as error:
+        raise zipfile.BadZipFile(f"the checksum of {entry.filename} is wrong") from error
 
 
 def _require_known_format(path: Path, contents: object) -> None:
     entries = contents if isinstance(contents, dict) else {}
     version = entries.get(VERSION_KEY)
-    if type(version) is int and version > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{path} has format version {version}, which is newer than the {FORMAT_VERSION} that "
-            "this torchbay reads. Upgrade torchbay."
-        )
+    require_known_version(path, version, FORMAT_VERSION)
     run = entries.get(RUN_KEY)
     is_ours = isinstance(run, dict) and {"random", "scaler", "kinds"} <= run.keys()
     if type(version) is not int or version < 1 or not is_ours:

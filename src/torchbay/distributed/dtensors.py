@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, TypeGuard
 
+import attrs
 import torch
 
 if TYPE_CHECKING:
@@ -29,3 +30,47 @@ def split_like(tensor: torch.Tensor, pattern: object) -> torch.Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(tensor, pattern.device_mesh, pattern.placements, src_data_rank=None)
+
+
+@attrs.frozen
+class Block:
+    """The part of a tensor that this rank holds."""
+
+    tensor: torch.Tensor
+    #: Where it starts in the whole tensor.
+    offsets: tuple[int, ...]
+    #: Whether this is the first of the ranks that hold the same part.
+    is_first_replica: bool
+
+
+def is_in_blocks(tensor: torch.Tensor) -> bool:
+    """Whether each rank holds one block of the values, and not a summand or scattered rows."""
+    if not is_sharded(tensor):
+        return True
+    from torch.distributed.tensor import Replicate, Shard
+
+    return all(type(each) in (Replicate, Shard) for each in tensor.placements)
+
+
+def local_block(tensor: torch.Tensor) -> Block:
+    """This rank's block, in the tensor's own memory. Of a plain tensor, that is all."""
+    if not is_sharded(tensor):
+        return Block(tensor.detach(), (0,) * tensor.ndim, is_first_replica=True)
+    (chunk,) = tensor.__create_chunk_list__()  # type: ignore[no-untyped-call]  # unannotated
+    place = tensor.device_mesh.get_coordinate()
+    is_first = place is not None and not any(
+        index for index, each in zip(place, tensor.placements, strict=True) if each.is_replicate()
+    )
+    with torch.no_grad():
+        return Block(tensor.to_local().detach(), tuple(chunk.offsets), is_first)
+
+
+def empty_like(pattern: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An uninitialized tensor on the same device, and sharded in the same way."""
+    local = torch.empty_like(local_block(pattern).tensor, dtype=dtype)
+    if not is_sharded(pattern):
+        return local
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = pattern.device_mesh, pattern.placements
+    return DTensor.from_local(local, mesh, placements, shape=pattern.shape, stride=pattern.stride())

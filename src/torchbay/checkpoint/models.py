@@ -1,0 +1,132 @@
+"""Checking that a saved state fits a model, and loading it without a second copy."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchbay.checkpoint.encoding import VERSIONS_ATTRIBUTE
+from torchbay.checkpoint.source import Source
+from torchbay.checkpoint.states import read_like, read_state, tensor_mismatches
+from torchbay.core.messages import describe_error
+from torchbay.errors import CheckpointError
+
+_COMPILED = "_orig_mod"
+_EXTRA_STATE = "_extra_state"
+
+
+def plain_name(name: str) -> str:
+    """The name that a part of a model has without `torch.compile`."""
+    return ".".join(each for each in str(name).split(".") if each != _COMPILED)
+
+
+# Any, throughout: a state holds whatever its owner put there.
+class ModelLoad:
+    """One saved state on its way into one model."""
+
+    def __init__(self, model: nn.Module, saved: Mapping[str, Any]) -> None:
+        self._model, self._current = model, model.state_dict()
+        own_keys = {plain_name(key): key for key in self._current}
+        self._saved = {
+            key if key in self._current else own_keys.get(plain_name(key), key): value
+            for key, value in saved.items()
+        }
+        self._versions = _versions(saved, self._current)
+        #: Buffers of another shape than the saved one. A model may resize those as it loads.
+        self._resized = [key for key in self._saved if self._is_resized_buffer(key)]
+
+    @property
+    def state(self) -> Mapping[str, Any]:
+        """The model's present state."""
+        return self._current
+
+    def mismatches(self) -> Iterator[str]:
+        """Why the state cannot go into the model, as far as that shows without trying."""
+        current, saved = self._current, self._saved
+        yield from (f"the file lacks {key}" for key in current if key not in saved)
+        resized = set(self._resized)
+        for key in saved:
+            if key not in current and key not in resized:
+                yield f"the model lacks {key}"
+            elif key not in resized and _has_fixed_shape(key, current[key]):
+                yield from tensor_mismatches(key, current[key], saved[key])
+
+    @property
+    def needs_trial(self) -> bool:
+        return bool(self._resized)
+
+    def try_buffers(self, source: Source, undo: contextlib.ExitStack) -> None:
+        """Offer the model its own state with the saved buffers, to see if it resizes them."""
+        state = self._new_state(self._current)
+        for key in self._resized:
+            path, _, name = key.rpartition(".")
+            buffer: Tensor | None = self._model.get_buffer(key)
+            undo.callback(setattr, self._model.get_submodule(path), name, buffer)
+            if buffer is not None:
+                undo.callback(setattr, buffer, "data", buffer.clone())
+            state[key] = source.read(self._saved[key])
+        problems = [
+            problem
+            for key in self._resized
+            for problem in (
+                tensor_mismatches(key, self._current[key], self._saved[key])
+                if key in self._current
+                else [f"the model lacks {key}"]
+            )
+        ]
+        try:
+            self._model.load_state_dict(state)
+        except RuntimeError as error:
+            named = [
+                each for each, key in zip(problems, self._resized, strict=True) if key in str(error)
+            ]
+            raise CheckpointError(named[0] if named else describe_error(error)) from error
+        self._current = self._model.state_dict()
+
+    def fill(self, source: Source) -> None:
+        state = self._new_state({})
+        for key, saved in self._saved.items():
+            own = self._current.get(key)
+            if isinstance(saved, Tensor) and _has_fixed_shape(key, own):
+                state[key] = read_like(source, saved, own, in_place=True)
+            else:
+                state[key] = read_state(source, saved, own)
+        self._model.load_state_dict(state)
+
+    def _new_state(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        state = collections.OrderedDict(values)
+        if self._versions is not None:
+            setattr(state, VERSIONS_ATTRIBUTE, self._versions)
+        return state
+
+    def _is_resized_buffer(self, key: str) -> bool:
+        saved, own = self._saved[key], self._current.get(key)
+        if not isinstance(saved, Tensor):
+            return False
+        if isinstance(own, Tensor) and (nn.parameter.is_lazy(own) or own.shape == saved.shape):
+            return False
+        try:
+            buffer: Tensor | None = self._model.get_buffer(key)
+        except AttributeError:
+            return False
+        # One that is None is not in the state yet.
+        return buffer is None or isinstance(own, Tensor)
+
+
+def _has_fixed_shape(key: str, value: object) -> bool:
+    is_tensor = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    return is_tensor and not key.endswith(_EXTRA_STATE)
+
+
+def _versions(saved: object, current: object) -> dict[str, Any] | None:
+    """The saved layers' versions, under the names that the layers have now."""
+    versions: dict[str, Any] | None = getattr(saved, VERSIONS_ATTRIBUTE, None)
+    if versions is None:
+        return None
+    by_name = {plain_name(name): each for name, each in versions.items()}
+    names = getattr(current, VERSIONS_ATTRIBUTE, ())
+    return versions | {
+        name: by_name[plain_name(name)] for name in names if plain_name(name) in by_name
+    }

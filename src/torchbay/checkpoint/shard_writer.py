@@ -1,0 +1,212 @@
+"""Saving a sharded checkpoint: each rank writes its own parts, and then rank 0 the manifest.
+
+The shards have the layout of torch.distributed.checkpoint's HuggingFaceStorageWriter. That writer
+is not used, because it builds each file in memory and needs streams on any device but the CPU.
+"""
+
+import collections
+import contextlib
+import json
+import math
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import attrs
+import torch
+from torch import Tensor
+
+from torchbay.checkpoint import storage
+from torchbay.checkpoint.agreement import agreed
+from torchbay.checkpoint.encoding import Stored, StoredSparse, encode
+from torchbay.checkpoint.file import not_plain_data
+from torchbay.checkpoint.locks import exclusive
+from torchbay.checkpoint.manifest import DAMAGE, Chunk, Manifest, Shard, file_digest, read_manifest
+from torchbay.checkpoint.trees import KeyPath, map_tensors
+from torchbay.core.messages import describe_error
+from torchbay.distributed.collectives import Collectives
+from torchbay.distributed.dtensors import full_tensor, is_in_blocks, is_sharded, local_block
+from torchbay.errors import CheckpointError
+
+# These bound what is copied from a device at once, and the header that each read parses.
+_SHARD_BYTES = 64 << 20
+_SHARD_TENSORS = 256
+_FOLDER_PREFIX = "shards-"
+
+
+@attrs.frozen
+class _Part:
+    name: str
+    tensor: Tensor
+    offsets: Sequence[int]
+
+
+def write_sharded(path: Path, contents: Mapping[str, object], ranks: Collectives) -> None:
+    plan = _Plan(ranks.is_main)
+    outline = map_tensors(contents, plan.add)
+    with contextlib.ExitStack() as held:
+        encoded, folder = None, path
+        with agreed(ranks), _explained(path):
+            if ranks.is_main:
+                if plan.refused:
+                    raise CheckpointError(
+                        f"{path} was not written: a sharded checkpoint cannot hold "
+                        f"{plan.refused[0]}. Convert it, or save a single file."
+                    )
+                encoded = encode(outline)
+                folder = held.enter_context(_new_folder(path.resolve()))
+        folder = ranks.broadcast(folder)
+        with agreed(ranks), _explained(path):
+            own = [
+                _write_shard(folder / f"rank-{ranks.rank:05}-{number:05}.safetensors", parts)
+                for number, parts in enumerate(_batches(plan.parts))
+            ]
+        shards = [shard for each in ranks.all_gather(own) for shard in each]
+        with agreed(ranks), _explained(path):
+            if ranks.is_main:
+                _require_every_part(path, plan.sizes, shards)
+                _commit(path.resolve(), folder, Manifest(folder.name, shards, encoded))
+            held.close()  # Before another rank can go on to use the checkpoint.
+
+
+class _Plan:
+    """Names the tensors, and picks out the parts that this rank writes."""
+
+    def __init__(self, is_main: bool) -> None:
+        self._is_main = is_main
+        self.parts: list[_Part] = []
+        self.sizes: dict[str, int] = {}
+        self.refused: list[str] = []
+
+    def add(self, tensor: Tensor, at: KeyPath) -> Stored | StoredSparse | None:
+        tensor, name = tensor.detach(), ".".join(map(str, at))
+        if not is_in_blocks(tensor):
+            tensor = full_tensor(tensor)
+        if tensor.layout == torch.sparse_coo:
+            tensor = tensor.cpu().coalesce()
+            indices = self._add_dense(tensor.indices(), f"{name}.indices")
+            values = self._add_dense(tensor.values(), f"{name}.values")
+            return StoredSparse(indices, values, tuple(tensor.shape))
+        if kind := _unstorable(tensor):
+            self.refused.append(f"{name}, which is {kind}")
+            return None
+        return self._add_dense(tensor, name)
+
+    def _add_dense(self, tensor: Tensor, name: str) -> Stored:
+        while name in self.sizes:  # {"a.b": x, "a": {"b": y}}
+            name += "'"
+        self.sizes[name] = tensor.numel()
+        block = local_block(tensor)
+        is_writer = block.is_first_replica if is_sharded(tensor) else self._is_main
+        if is_writer and block.tensor.numel():
+            self.parts.append(_Part(name, block.tensor, block.offsets))
+        return Stored(name, tuple(tensor.shape), tensor.dtype)
+
+
+def _unstorable(tensor: Tensor) -> str | None:
+    """What a tensor is, if safetensors has no form for it."""
+    if tensor.is_quantized or tensor.dtype in (torch.complex32, torch.complex128):
+        return f"of the type {tensor.dtype}"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "nested" if tensor.is_nested else f"of the layout {tensor.layout}"
+    if type(tensor) is not Tensor and not is_sharded(tensor):
+        return f"a {type(tensor).__name__}"
+    return "on the meta device" if tensor.is_meta else None
+
+
+def _batches(parts: Sequence[_Part]) -> Iterator[list[_Part]]:
+    batch: list[_Part] = []
+    size = 0
+    for part in parts:
+        if batch and (size + part.tensor.nbytes > _SHARD_BYTES or len(batch) == _SHARD_TENSORS):
+            yield batch
+            batch, size = [], 0
+        batch.append(part)
+        size += part.tensor.nbytes
+    if batch:
+        yield batch
+
+
+def _write_shard(file: Path, parts: Sequence[_Part]) -> Shard:
+    from safetensors.torch import save_file
+
+    tensors, storages = {}, set()
+    for part in parts:
+        tensor = part.tensor.cpu().resolve_conj().resolve_neg().contiguous()
+        if tensor.untyped_storage().data_ptr() in storages:  # safetensors refuses tied weights.
+            tensor = tensor.clone()
+        storages.add(tensor.untyped_storage().data_ptr())
+        tensors[part.name] = tensor
+    offsets = {part.name: {"saved_offsets": list(part.offsets)} for part in parts}
+    header = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(offsets)}
+    save_file(tensors, file, header)
+    # safetensors makes files that only their owner can read. Some file systems have no modes.
+    with contextlib.suppress(OSError):
+        file.chmod(file.parent.stat().st_mode & 0o666)
+    storage.sync(file)
+    chunks = {part.name: Chunk(list(part.offsets), list(part.tensor.shape)) for part in parts}
+    return Shard(file.name, file.stat().st_size, file_digest(file), chunks)
+
+
+@contextlib.contextmanager
+def _new_folder(path: Path) -> Iterator[Path]:
+    """A folder for the shards: inside the old checkpoint, or else inside a staged one."""
+    with contextlib.ExitStack() as held:
+        held.enter_context(exclusive(path.with_name(f".{path.name}.lock"), path))
+        root = path
+        if storage.is_sharded_checkpoint(path):
+            storage.remove_leftovers(path)
+            _remove_unused_shards(path)
+            held.callback(_remove_unused_shards, path)
+        else:
+            root = held.enter_context(storage.staging(path, is_folder=True))
+        folder = root / f"{_FOLDER_PREFIX}{uuid.uuid4().hex[:12]}"
+        folder.mkdir()
+        yield folder
+
+
+def _remove_unused_shards(path: Path) -> None:
+    """Remove the shards of earlier saves, and of those that failed or were killed."""
+    try:
+        used = read_manifest(path).folder
+    except (*DAMAGE, OSError, CheckpointError):
+        return  # Nothing tells which are in use, so all stay until a save has succeeded.
+    for folder in path.glob(f"{_FOLDER_PREFIX}*"):
+        if folder.name != used:
+            shutil.rmtree(folder, ignore_errors=True)  # The next save tries again.
+
+
+def _require_every_part(path: Path, sizes: Mapping[str, int], shards: Sequence[Shard]) -> None:
+    written: collections.Counter[str] = collections.Counter()
+    for shard in shards:
+        written.update({name: math.prod(each.sizes) for name, each in shard.chunks.items()})
+    if odd := [name for name in {**sizes, **written} if written[name] != sizes.get(name)]:
+        raise CheckpointError(
+            f"{path} was not written: the ranks' parts of {odd[0]} do not make one tensor. Every "
+            "rank must save the same objects under the same keys."
+        )
+
+
+def _commit(path: Path, folder: Path, manifest: Manifest) -> None:
+    storage.sync(folder)
+    storage.sync(folder.parent)
+    manifest.write(folder.parent)
+    if folder.parent != path:
+        storage.publish(folder.parent, path)
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except (TypeError, KeyError, RecursionError) as error:
+        raise not_plain_data(path, error) from error
+    except (OSError, RuntimeError, ValueError, SafetensorError) as error:
+        raise CheckpointError(
+            f"{path} cannot be written ({describe_error(error)}). An earlier checkpoint there is "
+            "untouched. Check the folder, its permissions and the free space, and that every "
+            "machine can reach it."
+        ) from error
