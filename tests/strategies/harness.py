@@ -4,7 +4,6 @@ one process gives the answer to compare with.
 
 import warnings
 
-import pytest
 import torch
 from torch import nn
 
@@ -49,9 +48,11 @@ def messages(function):
 
 
 def refusal(function):
-    with pytest.raises(MisconfigurationException) as caught:
+    try:
         function()
-    return str(caught.value)
+    except MisconfigurationException as error:
+        return str(error)
+    return "It was not refused."
 
 
 def run_all(programs, **options):

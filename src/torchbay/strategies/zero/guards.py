@@ -77,6 +77,6 @@ def _is_absent(value: object) -> bool:
 
 
 def _is_machinery(caller: str, name: str) -> bool:
-    """DeepSpeed, torchbay, and torch's own walk through a state dict know of the empty tensor."""
+    """DeepSpeed, torchbay, autograd and a state dict need no values from the empty tensor."""
     is_state_dict = caller == "torch.nn.modules.module" and name in ("detach", "shape", "copy_")
-    return is_state_dict or caller.partition(".")[0] in ("deepspeed", "torchbay")
+    return is_state_dict or caller.startswith(("deepspeed.", "torchbay.", "torch.autograd.graph"))
