@@ -20,6 +20,7 @@ from torch.distributed.fsdp import (
 from torchbay.core.messages import short_repr, warn
 from torchbay.data.batches import leaves
 from torchbay.distributed.dtensors import is_sharded
+from torchbay.distributed.meshes import mesh_over
 from torchbay.errors import MisconfigurationException
 from torchbay.strategies.buffers import BufferSync
 from torchbay.strategies.fsdp_precision import LOW_PRECISIONS, keep_autocast_types
@@ -176,13 +177,13 @@ class FSDPRuntime(SingleRuntime):
         if self._replicas == 1:
             return init_device_mesh(kind, (size,))
         # By hand, because a mesh would make its groups without our timeout.
-        ranks = torch.arange(size, dtype=torch.int32, device="cpu").view(self._replicas, -1)
+        ranks = torch.arange(size, device="cpu").view(self._replicas, -1)
         limit = datetime.timedelta(seconds=self._context.timeout)
         groups = [
             dist.new_subgroups_by_enumeration(each.tolist(), limit)[0]  # type: ignore[no-untyped-call]
             for each in (ranks.T, ranks)
         ]
-        return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replicate", "shard"))
+        return mesh_over(groups, kind)
 
 
 def _weights_of(unit: nn.Module) -> Iterable[_Weight]:

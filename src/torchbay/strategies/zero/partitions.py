@@ -6,9 +6,9 @@ import attrs
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
+from torchbay.distributed.meshes import mesh_over
 from torchbay.strategies.protocols import StrategyContext
 
 
@@ -68,7 +68,7 @@ class Assembler:
 
     def __init__(self, context: StrategyContext, host_group: "dist.ProcessGroup | None") -> None:
         self._collectives = context.collectives
-        self._mesh = DeviceMesh.from_group(host_group, "cpu") if host_group else None
+        self._mesh = mesh_over([host_group], "cpu") if host_group else None
 
     def __call__(self, partition: Partition, own: Tensor) -> Tensor:
         """A tensor on the host that is sharded by rows. Every rank must call this."""
