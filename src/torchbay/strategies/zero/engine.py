@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,6 +46,9 @@ def start_engine(
     settings: Mapping[str, object],
     cleanups: contextlib.ExitStack,
 ) -> Any:
+    logger = logging.getLogger("DeepSpeed")
+    logger.addFilter(_is_relevant)
+    cleanups.callback(logger.removeFilter, _is_relevant)
     import deepspeed
     from deepspeed.accelerator import get_accelerator, set_accelerator
     from deepspeed.utils import groups
@@ -57,6 +61,8 @@ def start_engine(
     cleanups.callback(setattr, groups, "_WORLD_GROUP", None)
     is_alone = context.collectives.world_size == 1
     groups._WORLD_GROUP = dist.group.WORLD if is_alone else new_group(context.timeout)  # noqa: SLF001
+    # Stage 3 replaces this function for the whole process.
+    cleanups.callback(setattr, nn.functional, "linear", nn.functional.linear)
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
@@ -109,6 +115,12 @@ def require_elementwise(optimizer: Optimizer) -> None:
         raise MisconfigurationException(f"{problem} A trial step raised: {error}") from error
     if not is_same:
         raise MisconfigurationException(problem)
+
+
+def _is_relevant(record: logging.LogRecord) -> bool:
+    """We choose the device, and try the optimizer, so these two warnings would mislead."""
+    said = record.getMessage()
+    return "Setting accelerator to CPU" not in said and "untested optimizer" not in said
 
 
 def _set_for_now(name: str, value: str, cleanups: contextlib.ExitStack) -> None:
