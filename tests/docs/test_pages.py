@@ -13,8 +13,17 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
+def runnable(page):
+    """The frameworks' page is run beside their own tests, where they are installed."""
+    return blocks(page, "python") and page.name != "frameworks.md"
+
+
 @pytest.mark.parametrize(
-    "page", [each for each in PAGES if blocks(each, "python")], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(each, id=each.name, marks=() if each is PAGES[0] else pytest.mark.slow)
+        for each in filter(runnable, PAGES)
+    ],
 )
 def test_the_examples_run(page, tmp_path):
     script = tmp_path / "page.py"
@@ -25,7 +34,13 @@ def test_the_examples_run(page, tmp_path):
 
 def test_the_guide_shows_the_example_plugin_as_it_is():
     shown = blocks(ROOT / "docs/backends.md", "(?:python|toml)")
-    files = ["src/acme_torchbay/__init__.py", "pyproject.toml", "tests/test_acme.py"]
+    package = "src/acme_torchbay"
+    files = [
+        f"{package}/__init__.py",
+        "pyproject.toml",
+        f"{package}/driver.py",
+        "tests/test_acme.py",
+    ]
     assert shown == [(ROOT / "docs/examples/acme-plugin" / name).read_text() for name in files]
 
 
