@@ -31,14 +31,18 @@ __all__ = [
     "Engine",
     "Entry",
     "Event",
+    "KeepCheckpoints",
     "MisconfigurationException",
     "OnEpochEnd",
+    "OnFitEnd",
     "OnFitStart",
     "OnStepEnd",
+    "OnValidationEnd",
     "Placement",
     "PreparedLoader",
     "Registry",
     "Spec",
+    "TensorBoardLogger",
     "TorchbayError",
     "Trainer",
     "UnknownNameError",
@@ -56,21 +60,35 @@ if TYPE_CHECKING:
     from torchbay.data.loader import PreparedLoader
     from torchbay.engine.engine import Engine
     from torchbay.engine.worker import Worker
-    from torchbay.trainer.callbacks import CSVLogger, EarlyStopping
-    from torchbay.trainer.events import Event, OnEpochEnd, OnFitStart, OnStepEnd
+    from torchbay.trainer.csv_logger import CSVLogger
+    from torchbay.trainer.early_stopping import EarlyStopping
+    from torchbay.trainer.events import (
+        Event,
+        OnEpochEnd,
+        OnFitEnd,
+        OnFitStart,
+        OnStepEnd,
+        OnValidationEnd,
+    )
+    from torchbay.trainer.keep_checkpoints import KeepCheckpoints
+    from torchbay.trainer.tensorboard_logger import TensorBoardLogger
     from torchbay.trainer.trainer import Trainer
 else:
     # These need torch, so they load on first use. Type checkers must not see `__getattr__`,
     # or they would accept any misspelt name.
     _LAZY = {
-        "CSVLogger": "trainer.callbacks",
-        "EarlyStopping": "trainer.callbacks",
+        "CSVLogger": "trainer.csv_logger",
+        "EarlyStopping": "trainer.early_stopping",
         "Engine": "engine.engine",
         "Event": "trainer.events",
+        "KeepCheckpoints": "trainer.keep_checkpoints",
         "OnEpochEnd": "trainer.events",
+        "OnFitEnd": "trainer.events",
         "OnFitStart": "trainer.events",
         "OnStepEnd": "trainer.events",
+        "OnValidationEnd": "trainer.events",
         "PreparedLoader": "data.loader",
+        "TensorBoardLogger": "trainer.tensorboard_logger",
         "Trainer": "trainer.trainer",
         "Worker": "engine.worker",
     }

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from torchbay import ContractError
-from torchbay.data.batches import count_samples, mover
-from torchbay.data.joining import join
+from torchbay.data.batches import count_samples, mover, pin
+from torchbay.data.digests import digest
+from torchbay.data.joining import join_batches, join_outputs
 
 Pair = collections.namedtuple("Pair", "x label")
 
@@ -96,7 +97,7 @@ def test_outputs_are_joined_inside_their_containers_and_put_in_order():
         x = torch.tensor(rows)
         return {"pair": Pair(x, list(map(str, rows))), "columns": [x, x], "record": Frozen(x)}
 
-    joined = join([output(2, 0), output(1)], [2, 1], order=[1, 2, 0])
+    joined = join_outputs([output(2, 0), output(1)], [2, 1], order=[1, 2, 0])
     assert joined["pair"].label == ["0", "1", "2"]
     tensors = [joined["pair"].x, *joined["columns"], joined["record"].x]
     assert [each.tolist() for each in tensors] == [[0, 1, 2]] * 4
@@ -104,6 +105,84 @@ def test_outputs_are_joined_inside_their_containers_and_put_in_order():
 
 def test_ragged_rows_are_refused_but_a_list_of_them_is_joined():
     with pytest.raises(ContractError, match="Pad them"):
-        join([torch.ones(2, 3), torch.ones(2, 4)], [2, 2])
-    rows = join([[torch.ones(3), torch.ones(5)], [torch.ones(4)]], [2, 1])
+        join_outputs([torch.ones(2, 3), torch.ones(2, 4)], [2, 2])
+    rows = join_outputs([[torch.ones(3), torch.ones(5)], [torch.ones(4)]], [2, 1])
     assert [len(row) for row in rows] == [3, 5, 4]
+
+
+def test_a_list_as_long_as_its_items_is_one_item_for_each_sample():
+    x = torch.arange(4.0).view(2, 2)
+    with pytest.warns(UserWarning, match="return a tuple"):
+        assert torch.equal(torch.stack(join_outputs([list(x), list(x)], [2, 2])), x.repeat(2, 1))
+    for columns in (tuple(x), [x, x[0]], [x[0], x[1].long()]):
+        assert [len(each) for each in join_outputs([columns, columns], [2, 2])] == [4, 4]
+    assert [len(each) for each in join_batches([list(x), list(x)], [2, 2])] == [4, 4]
+
+
+def nested(depth, width=1):
+    batch = torch.ones(3)
+    for _ in range(depth):
+        batch = [batch] * width
+    return batch
+
+
+def cyclic():
+    batch = {"x": torch.ones(3)}
+    batch["self"] = batch
+    return batch
+
+
+@pytest.mark.parametrize("build", [lambda: nested(5000), cyclic])
+def test_a_batch_without_a_bottom_is_refused(build):
+    assert count_samples(build()) == 3
+    assert digest(build()) is None
+    with pytest.raises(ContractError, match="100 levels deep, or contains itself"):
+        mover(torch.device("meta"))(build())
+    with pytest.raises(ContractError, match="100 levels deep"):
+        join_outputs([build()], [3])
+
+
+def test_a_part_that_is_held_very_many_times_is_visited_once():
+    moved = mover(torch.device("meta"))(nested(60, width=2))
+    assert moved[0] is moved[1]
+    assert count_samples(moved) == 3
+
+
+def test_only_dense_host_tensors_are_pinned(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
+    others = [torch.ones(2).to_sparse(), torch.ones(2, device="meta")]
+    pinned = pin({"dense": torch.ones(2), "others": others})
+    assert pinned["dense"] == "pinned"
+    assert list(map(id, pinned["others"])) == list(map(id, others))
+
+
+def test_float64_becomes_float32_only_on_a_device_without_it(monkeypatch):
+    batch, device, to = (
+        {"x": torch.ones(2, dtype=torch.float64)},
+        torch.device("meta"),
+        torch.Tensor.to,
+    )
+    assert mover(device)(batch)["x"].dtype == torch.float64
+
+    def refusing(tensor, *args, **kwargs):
+        if tensor.dtype == torch.float64:
+            raise TypeError("this device has no float64")
+        return to(tensor, *args, **kwargs)
+
+    monkeypatch.setattr(torch.Tensor, "to", refusing)
+    with pytest.warns(UserWarning, match="float64, which meta devices lack"):
+        assert mover(device)(batch)["x"].dtype == torch.float32
+
+
+def test_a_digest_goes_by_value():
+    def build(last):
+        x = torch.arange(6.0).view(2, 3)
+        return (
+            Frozen(x.T),
+            x.bfloat16().to_sparse(),
+            x[0, 0],
+            {"a", "b"},
+            MovesInPlace(np.full(2, last)),
+        )
+
+    assert digest(build(1)) == digest(build(1)) != digest(build(2))

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -5,7 +6,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
 
-from torchbay import ContractError, Engine
+from tests.support.backends import Recording
+from torchbay import ContractError, Engine, MisconfigurationException
 
 
 def run(function, **options):
@@ -24,11 +26,21 @@ class ShuffledStream(IterableDataset):
             yield order.pop(np.random.randint(len(order)))
 
 
+class Halved(DataLoader):
+    """It leaves out empty parts, makes more batches than it has, and asks for its own length."""
+
+    def __iter__(self):
+        for _, batch in zip(range(len(self)), super().__iter__(), strict=True):
+            yield from (part for part in batch.tensor_split(2) if len(part))
+
+
 LOADERS = {
     "shuffle": lambda: DataLoader(range(12), 3, shuffle=True),
     "own generator": lambda: DataLoader(range(12), 3, shuffle=True, generator=torch.Generator()),
     "sampler": lambda: DataLoader(range(12), 3, sampler=WeightedRandomSampler([1] * 12, 12, False)),
     "no batch sampler": lambda: DataLoader(torch.arange(12).view(6, 2), None, shuffle=True),
+    "function": lambda: lambda worker: iter(torch.randperm(12).split(3)),
+    "subclass": lambda: Halved(range(12), 6, shuffle=True),
     "stream": lambda: DataLoader(ShuffledStream(), 3),
 }
 
@@ -98,3 +110,137 @@ def test_batch_sampler_collate_and_persistent_workers_are_kept():
 def test_what_is_not_a_loader_is_refused(loader):
     with pytest.raises(ContractError, match="DataLoader"):
         run(lambda worker: worker.prepare_loader(loader))
+
+
+def described(loader, **options):
+    def job(worker):
+        prepared = worker.prepare_loader(loader, **options)
+        return [(prepared.samples, prepared.weight) for _ in prepared]
+
+    return run(job)
+
+
+def test_a_subclass_is_counted_by_what_it_yields():
+    assert [samples for samples, _ in described(Halved(range(5), 4))] == [2, 2, 1]
+
+
+def time_first(items):
+    return torch.tensor([items] * 7)
+
+
+@pytest.mark.parametrize("collate", [time_first, lambda items: [torch.ones(7) for _ in items]])
+def test_a_streams_batch_is_counted_by_its_samples(collate):
+    loader = DataLoader(ShuffledStream(), 9, collate_fn=collate)
+    assert described(loader, accumulate=2) == [(9, 0.75), (3, 0.25)]
+
+
+def test_a_subclass_that_seems_miscounted_warns():
+    with pytest.warns(UserWarning, match="Halved has batch_size=6.*batch_weight"):
+        described(Halved(range(12), 6, collate_fn=time_first))
+
+
+def test_batch_weight_takes_the_place_of_the_samples():
+    batches = [torch.tensor([1, 2]), torch.tensor([0]), torch.tensor([9])]
+    assert described(batches, accumulate=3, batch_weight=sum) == [(2, 0.25), (1, 0), (1, 0.75)]
+
+
+@pytest.mark.parametrize("given", [-1, torch.nan, None, "3", torch.ones(2)])
+def test_a_bad_batch_weight_is_refused(given):
+    with pytest.raises(ContractError, match="batch_weight returned"):
+        described([torch.ones(1)], batch_weight=lambda batch: given)
+
+
+@pytest.mark.parametrize(
+    "options", [{"shard": 1}, {"deal": True, "shard": False}, {"accumulate": 2**63}]
+)
+def test_a_bad_option_is_refused(options):
+    with pytest.raises(MisconfigurationException, match=next(iter(options))):
+        described([torch.ones(1)], **options)
+
+
+def test_a_generator_is_not_read_ahead():
+    def job(worker):
+        buffer = torch.zeros(1)
+        return flat(worker.prepare_loader(buffer.add_(1) for _ in range(20)))
+
+    assert run(job) == list(range(1, 21))
+
+
+def draws():
+    return random.random(), random.gauss(0, 1), np.random.randn(), torch.rand(1).item()
+
+
+def test_a_stream_and_the_steps_between_do_not_disturb_each_other():
+    def job(worker, reads, steps):
+        loader = iter(worker.prepare_loader(draws() for _ in range(5)))
+        both = [(next(loader) if reads else None, draws() if steps else None) for _ in range(5)]
+        return list(zip(*both, strict=True))
+
+    spawn = Engine(accelerator="cpu").spawn
+    ((read, stepped),) = spawn(job, True, True)
+    assert (read, stepped) == (spawn(job, True, False)[0][0], spawn(job, False, True)[0][1])
+    assert len({*itertools.chain(*read, *stepped)}) == 40
+
+
+class Pinning(Recording):
+    def pinned_transfers(self):
+        return True
+
+
+@pytest.mark.filterwarnings("ignore:'pin_memory' argument is set")
+@pytest.mark.parametrize("kind", ["shuffle", "stream", "no batch sampler"])
+def test_pinning_leaves_the_batches_as_they_are(kind):
+    def job(worker):
+        return flat(worker.prepare_loader(LOADERS[kind]()))
+
+    assert Engine(accelerator=Pinning()).spawn(job) == [run(job)]
+
+
+def indexed(size=20, batch=4, **options):
+    return DataLoader(range(size), batch, **{"shuffle": True} | options)
+
+
+def listed(size=20, batch=4):
+    return list(torch.arange(size).split(batch))
+
+
+def resumed(before, after, seed=0):
+    def start(worker):
+        loader = worker.prepare_loader(before)
+        return flat(itertools.islice(loader, 3)), loader.state_dict()
+
+    def finish(worker):
+        loader = worker.prepare_loader(after)
+        loader.load_state_dict(state)
+        return flat(loader)
+
+    seen, state = run(start)
+    return sorted(seen + run(finish, seed=seed))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "seed"),
+    [
+        (indexed(), indexed(), 1),
+        (indexed(), indexed(batch=5), 0),
+        (listed(), listed(batch=6), 0),
+        (DataLoader(ShuffledStream(), 2), DataLoader(ShuffledStream(), 3), 1),
+    ],
+)
+def test_a_resumed_epoch_has_each_sample_once_after_a_harmless_change(before, after, seed):
+    assert resumed(before, after, seed) == sorted(flat(before))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "said"),
+    [
+        (indexed(), indexed(24), "had 20 samples, and now has 24"),
+        (indexed(), indexed(shuffle=False), "does not start as it did"),
+        (listed(), listed(batch=5), "15 samples are skipped"),
+        (listed(), listed()[::-1], "does not start as it did"),
+        (iter(listed()), iter(listed(8)), "ends after 8 samples"),
+    ],
+)
+def test_any_other_change_is_warned_of(before, after, said):
+    with pytest.warns(UserWarning, match=said):
+        resumed(before, after)

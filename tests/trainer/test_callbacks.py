@@ -32,10 +32,10 @@ def test_events_come_in_order():
     fit(net(), loader(8, 4), loader(4, 4), max_steps=3, callbacks=[listener])
     assert listener.heard == [
         ("start", 0, 0, 0),
-        ("step", 0, 1, 2),
-        ("step", 0, 2, 2),
+        ("step", 0, 1, 3),
+        ("step", 0, 2, 3),
         ("epoch", 0, 2, 4),
-        ("step", 1, 3, 2),
+        ("step", 1, 3, 3),
         ("epoch", 1, 3, 4),
     ]
 

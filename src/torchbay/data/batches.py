@@ -3,17 +3,25 @@
 import collections
 import copy
 import dataclasses
+import functools
+import operator
 import types
 from collections.abc import Callable, Iterator, Mapping, Sized
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import attrs
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchbay.core.messages import warn
+from torchbay.errors import ContractError
+
 B = TypeVar("B")
 
+DEEPEST = 100
+
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.UserList)
 
 
@@ -23,36 +31,63 @@ class Mover(Protocol):
 
 def mover(device: torch.device, *, pinned: bool = False) -> Mover:
     """A function that moves a batch to `device`."""
+    has_float64 = functools.cache(lambda: _has_float64(device))
 
-    # Any: the result has the argument's type, which a branch for each type cannot show.
-    def move(batch: Any) -> Any:
-        # Exact types come first: this runs on every step, and torch's tree_map is far slower.
-        kind = type(batch)
-        if kind is Tensor or isinstance(batch, Tensor):
-            if batch.device == device:
-                return batch
-            return batch.to(device, non_blocking=pinned and batch.is_cpu)
-        if kind is tuple:
-            return tuple([move(part) for part in batch])
-        if kind is list:
-            return [move(part) for part in batch]
-        if kind is dict:
-            return {key: move(part) for key, part in batch.items()}
-        if isinstance(batch, Mapping) or not callable(getattr(batch, "to", None)):
-            return _with_parts(batch, move)
+    def move_tensor(tensor: Tensor) -> Tensor:
+        if tensor.device == device:
+            return tensor
+        if tensor.dtype == torch.float64 and not has_float64():
+            warn(
+                f"A batch holds float64, which {device.type} devices lack, so it becomes float32. "
+                "Collated Python floats are float64: convert them in the data set."
+            )
+            tensor = tensor.float()
+        return tensor.to(device, non_blocking=pinned and tensor.is_cpu)
+
+    def move_object(batch: Any) -> object:
         # Some objects move in place, and some of those return nothing.
         twin = copy.deepcopy(batch, {id(each): each for each in _held_tensors(batch)})
         moved = twin.to(device)
         return twin if moved is None else moved
 
+    # Any: the result has the argument's type, which a branch for each type cannot show.
+    def move(batch: Any) -> Any:
+        # This runs on every step, and torch's tree_map is far slower. Most batches are flat.
+        kind = type(batch)
+        if kind is tuple or kind is list:
+            moved = []
+            for part in batch:
+                if type(part) is not Tensor:
+                    break
+                moved.append(part if part.device == device else move_tensor(part))
+            else:
+                return kind(moved)
+        return _map_tensors(batch, move_tensor, "to", move_object)
+
     return move
+
+
+def pin(batch: object) -> object:
+    """The batch with its dense host tensors in pinned memory. No others can be pinned."""
+
+    def pin_tensor(tensor: Tensor) -> Tensor:
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
+        return tensor.pin_memory() if tensor.is_cpu and is_dense else tensor
+
+    return _map_tensors(batch, pin_tensor, "pin_memory", operator.methodcaller("pin_memory"))
+
+
+def clone(batch: B) -> B:
+    """A copy that stays as it is when the loader refills its tensors."""
+    # The cast: containers keep their types.
+    return cast(B, _map_tensors(batch, Tensor.clone, "clone", lambda each: each))
 
 
 def count_samples(batch: object) -> int:
     """The length of the batch's first tensor or array. Without one, its own length, or 1."""
     first = batch[0] if type(batch) in (tuple, list) and batch else batch  # type: ignore[index]
-    if type(first) is Tensor and first.ndim:
-        return first.shape[0]
+    if type(first) is Tensor and (shape := first.shape):
+        return shape[0]
     for leaf in leaves(batch):
         if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim:
             return len(leaf)
@@ -61,13 +96,31 @@ def count_samples(batch: object) -> int:
 
 
 def leaves(batch: object) -> Iterator[object]:
-    parts = _parts(batch)
-    if parts is None and not isinstance(batch, Tensor) and hasattr(batch, "to"):
-        parts = list(getattr(batch, "__dict__", {}).values())
-    if parts is None:
-        yield batch
-    for part in parts or ():
-        yield from leaves(part)
+    """What the containers hold, in order. A container that comes twice is opened once."""
+    opened: dict[int, object] = {}
+    waiting = [batch]
+    while waiting:
+        each = waiting.pop()
+        parts = None if isinstance(each, Tensor) else _parts(each)
+        if parts is None and not isinstance(each, Tensor) and hasattr(each, "to"):
+            parts = list(getattr(each, "__dict__", {}).values())
+        if parts is None:
+            yield each
+        elif id(each) not in opened:
+            opened[id(each)] = each  # Kept alive, so that its id is not used again.
+            waiting += reversed(parts)
+
+
+def is_many(index: object) -> bool:
+    """Whether what a sampler gave is several indices, and not one."""
+    return isinstance(index, list | tuple | range) or bool(getattr(index, "shape", ()))
+
+
+def too_deep() -> ContractError:
+    return ContractError(
+        f"A batch is nested more than {DEEPEST} levels deep, or contains itself. Flatten it, or "
+        "keep that part in an object of your own class."
+    )
 
 
 def field_names(record: object) -> list[str] | None:
@@ -91,6 +144,54 @@ def _parts(batch: object) -> list[object] | None:
 
 def _held_tensors(batch: object) -> list[Tensor]:
     return [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)]
+
+
+def _map_tensors(
+    batch: object,
+    change: Callable[[Tensor], Tensor],
+    method: str,
+    change_object: Callable[[Any], object],
+) -> object:
+    """Change each tensor. An object that has `method` goes whole to `change_object`."""
+    # By id, so that a part which is held many times costs no more than one that is held once.
+    done: dict[int, tuple[object, object]] = {}
+
+    # Any: as for `mover`.
+    def visit(each: Any, depth: int) -> object:
+        if isinstance(each, Tensor):
+            return change(each)
+        kind = type(each)
+        if kind in _SCALARS:
+            return each
+        if id(each) in done:
+            return done[id(each)][1]
+        if depth > DEEPEST:
+            raise too_deep()
+        changed: object
+        if kind is tuple or kind is list:
+            changed = kind([visit(part, depth + 1) for part in each])
+        elif kind is dict:
+            changed = {key: visit(part, depth + 1) for key, part in each.items()}
+        elif isinstance(each, Mapping) or not callable(getattr(each, method, None)):
+            changed = _with_parts(each, lambda part: visit(part, depth + 1))
+        else:
+            changed = change_object(each)
+        done[id(each)] = each, changed
+        return changed
+
+    try:
+        return visit(batch, 1)
+    finally:
+        # `visit` refers to itself, and would keep the batch until the next garbage collection.
+        done.clear()
+
+
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.zeros(1, dtype=torch.float64).to(device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
 
 
 def _with_parts(batch: object, change: Callable[[object], object]) -> object:

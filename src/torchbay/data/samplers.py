@@ -2,95 +2,108 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
 
+import attrs
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
-from torchbay.data.rng import derived_seed, with_isolated_rng
-from torchbay.data.sharding import Peers, RankBatch, chunks, round_robin, sync_batch_counts, take
+from torchbay.core.messages import package_of
+from torchbay.data.config import ShardConfig
+from torchbay.data.dataloaders import AnyDataLoader, index_sampler_name, length_of
+from torchbay.data.digests import digest
+from torchbay.data.isolation import IsolatedRng, with_isolated_rng
+from torchbay.data.position import Outline, Position
+from torchbay.data.sharding import (
+    CountedBatch,
+    Indices,
+    Peers,
+    RankBatch,
+    chunks,
+    round_robin,
+    sync_batch_counts,
+    take,
+)
 from torchbay.errors import MisconfigurationException
 
-Indices: TypeAlias = Sequence[object]
+BATCHES_DRAWN_AT_ONCE = 256
+_INDICES_IN_OUTLINE = 64
 
-_BATCHES_DRAWN_AT_ONCE = 256
+
+@attrs.frozen
+class EpochIndices:
+    #: This rank's batches before the position.
+    past: list[Indices]
+    #: The samples that all ranks had before the position.
+    done: int
+    remaining: Iterator[RankBatch[Indices]]
+    outline: Outline
+    #: The ranks that have no batch at all. Another rank's indices may mean nothing to them.
+    idle_ranks: frozenset[int] = frozenset()
 
 
 class IndexBatches:
-    # Any, here and below: the type of a sample is of no concern.
-    def __init__(self, loader: DataLoader[Any], peers: Peers, seed: int, devices: int) -> None:
-        self._peers, self._seed, self._devices = peers, seed, devices
-        self._batch_sampler: Any = loader.batch_sampler
-        self._sampler = getattr(self._batch_sampler, "sampler", None)
-        split = distributed_sampler(loader, peers)
-        self.is_split = split is not None
-        if split is not None and self._is_plain(split):
-            self._sampler = copy.copy(split)
-            self._sampler.rank = peers.rank  # One made before the launch has one rank for all.
-            self._batch_sampler = copy.copy(self._batch_sampler)
-            self._batch_sampler.sampler = _Unpadded(self._sampler)
-        elif split is not None and split.rank != peers.rank:
-            raise MisconfigurationException(
-                f"Rank {peers.rank} has a {type(split).__name__} for rank {split.rank}, so some "
-                "samples would count twice. Make it inside the worker, or leave it out."
-            )
+    def __init__(self, loader: AnyDataLoader, config: ShardConfig, is_split: bool) -> None:
+        self._config, self._is_split, self._dataset = config, is_split, loader.dataset
+        name, peers = index_sampler_name(loader), config.peers
+        # Any: a batch sampler is whatever yields lists of indices.
+        self._sampler: Any = rank_samplers(loader, peers).get(name, getattr(loader, name))
         #: The batches in one step, of which ``drop_last`` wants all or none.
-        self._round = devices * (1 if self.is_split else peers.world_size)
-        self._drops_last = bool(getattr(self._batch_sampler, "drop_last", False))
+        self._group = config.devices * (1 if is_split else peers.world_size)
+        self._drops_last = bool(getattr(self._sampler, "drop_last", False))
+        self._steps_by_rank = peers.all_gather(self._own_steps()) if is_split else None
 
     def steps(self) -> int | None:
-        try:
-            batches = len(self._batch_sampler)
-        except TypeError:
+        own, by_rank = self._own_steps(), self._steps_by_rank
+        if by_rank is None or len(set(by_rank)) == 1:
+            return own
+        return None if None in by_rank else max(each or 0 for each in by_rank)
+
+    def from_position(self, start: Position) -> EpochIndices:
+        peers, batches = self._config.peers, self._batches(start)
+        first = list(take(batches, _INDICES_IN_OUTLINE, len))
+        head = list(itertools.islice(itertools.chain(*first), _INDICES_IN_OUTLINE))
+        outline = Outline(length_of(self._dataset), digest(head), len(head))
+        batches = itertools.chain(first, batches)
+        if self._is_split:
+            own = sync_batch_counts(_counted(batches), peers, BATCHES_DRAWN_AT_ONCE)
+            opening = list(itertools.islice(own, 1))
+            idle = {r for each in opening for r, has in enumerate(each.samples_by_rank) if not has}
+            own = itertools.chain(opening, own)
+            steps = list(take(own, start.done, lambda each: sum(each.samples_by_rank)))
+            done = sum(sum(each.samples_by_rank) for each in steps)
+            return EpochIndices([each.batch for each in steps], done, own, outline, frozenset(idle))
+        past = list(take(batches, start.done, len))
+        done = sum(map(len, past))
+        if done > start.done:  # After a change of batch size, a run can resume inside a batch.
+            batches, done = itertools.chain([past.pop()[start.done - done :]], batches), start.done
+        own = round_robin(_counted(batches), peers.rank, peers.world_size)
+        return EpochIndices(past[peers.rank :: peers.world_size], done, own, outline)
+
+    def _own_steps(self) -> int | None:
+        if (batches := length_of(self._sampler)) is None:
             return None
-        return batches // self._round if self._drops_last else -(-batches // self._round)
+        return batches // self._group if self._drops_last else -(-batches // self._group)
 
-    def turns(self, epoch: int, done: int) -> tuple[list[Indices], Iterator[RankBatch[Indices]]]:
-        """This rank's batches among the first `done` samples, and its turns after them."""
-        peers, batches = self._peers, self._batches(epoch)
-        if self.is_split:
-            # A list, so that the ranks confer now and not in some loader's thread.
-            turns = iter(
-                list(sync_batch_counts(((each, len(each)) for each in batches), peers, None))
-            )
-            return [turn[0] for turn in take(turns, done, lambda turn: sum(turn[1]))], turns
-        past = list(take(batches, done, len))
-        # After a change of batch size, a run can resume inside a batch.
-        if (unseen := sum(map(len, past)) - done) > 0:
-            batches = itertools.chain([past.pop()[-unseen:]], batches)
-        counted = ((each, len(each)) for each in batches)
-        return past[peers.rank :: peers.world_size], round_robin(
-            counted, peers.rank, peers.world_size
-        )
-
-    def _batches(self, epoch: int) -> Iterator[Indices]:
-        samplers = (self._batch_sampler, self._sampler)
-        tell_epoch(epoch, *samplers)
-        owned = (getattr(each, "generator", None) for each in samplers)
-        batches: Iterator[Indices] = with_isolated_rng(
-            _Copied(self._batch_sampler),
-            derived_seed(self._seed, epoch),
-            [each for each in owned if isinstance(each, torch.Generator)],
-            chunk=_BATCHES_DRAWN_AT_ONCE,
-        )
-        if self._drops_last and self._round > 1:
-            whole = (each for each in chunks(batches, self._round) if len(each) == self._round)
+    def _batches(self, start: Position) -> Iterator[Indices]:
+        samplers = with_inner_samplers(self._sampler)
+        tell_epoch(start.epoch, self._dataset, *samplers)
+        rng = IsolatedRng(self._config.epoch_seed(start.seed, start.epoch), generators_of(samplers))
+        batches = with_isolated_rng(_copied(self._sampler), rng, ahead=BATCHES_DRAWN_AT_ONCE)
+        if self._drops_last and self._group > 1:
+            whole = (each for each in chunks(batches, self._group) if len(each) == self._group)
             batches = itertools.chain.from_iterable(whole)
-        if self._devices > 1:
-            batches = (list(itertools.chain(*each)) for each in chunks(batches, self._devices))
+        if (devices := self._config.devices) > 1:
+            batches = (list(itertools.chain(*each)) for each in chunks(batches, devices))
         return batches
 
-    def _is_plain(self, sampler: object) -> bool:
-        return type(sampler) is DistributedSampler and type(self._batch_sampler) is BatchSampler
 
-
-def distributed_sampler(loader: DataLoader[Any], peers: Peers) -> DistributedSampler[Any] | None:
+def distributed_sampler(loader: AnyDataLoader, peers: Peers) -> DistributedSampler[Any] | None:
     """The sampler by which the user has split the loader among this run's ranks, if any."""
     if peers.world_size == 1:
         return None
-    batches = loader.batch_sampler
-    for sampler in (loader.sampler, batches, getattr(batches, "sampler", None)):
+    for sampler in with_inner_samplers(loader.sampler, loader.batch_sampler):
         if not isinstance(sampler, DistributedSampler):
             continue
         if sampler.num_replicas != peers.world_size:
@@ -102,32 +115,68 @@ def distributed_sampler(loader: DataLoader[Any], peers: Peers) -> DistributedSam
     return None
 
 
+def rank_samplers(loader: AnyDataLoader, peers: Peers) -> dict[str, object]:
+    """What to replace, so that a ``DistributedSampler`` gives this rank's indices once."""
+    if (split := distributed_sampler(loader, peers)) is None:
+        return {}
+    name = index_sampler_name(loader)
+    outer = getattr(loader, name)
+    is_known = isinstance(outer, BatchSampler) and package_of(type(outer)) in ("torch", "torchdata")
+    if type(split) is DistributedSampler and (is_known or outer is split):
+        own = _Unpadded(split, peers.rank)
+        if outer is split:
+            return {name: own}
+        outer = copy.copy(outer)
+        outer.sampler = own
+        return {name: outer}
+    if split.rank != peers.rank:
+        raise MisconfigurationException(
+            f"Rank {peers.rank} has a {type(split).__name__} for rank {split.rank}, so some "
+            "samples would count twice. Make it inside the worker, or leave it out."
+        )
+    return {}
+
+
+def with_inner_samplers(*samplers: object) -> list[object]:
+    """The samplers, and those that they wrap, each once."""
+    found = [*samplers, *(getattr(each, "sampler", None) for each in samplers)]
+    return list({id(each): each for each in found if each is not None}.values())
+
+
+def generators_of(samplers: Iterable[object]) -> list[torch.Generator]:
+    owned = (getattr(each, "generator", None) for each in samplers)
+    return [each for each in owned if isinstance(each, torch.Generator)]
+
+
 def tell_epoch(epoch: int, *listeners: object) -> None:
     for listener in listeners:
         if set_epoch := getattr(listener, "set_epoch", None):
             set_epoch(epoch)
 
 
-class _Copied:
+def _copied(batches: Iterable[Iterable[object]]) -> Iterator[Indices]:
     """Some batch samplers refill one list, which drawing ahead would overwrite."""
+    yield from map(list, batches)
 
-    def __init__(self, batches: Iterable[Iterable[object]]) -> None:
-        self._batches = batches
 
-    def __iter__(self) -> Iterator[Indices]:
-        return map(list, self._batches)
+def _counted(batches: Iterable[Indices]) -> Iterator[CountedBatch[Indices]]:
+    return (CountedBatch(each, len(each), each) for each in batches)
 
 
 class _Unpadded:
     """A DistributedSampler without the repeats that it adds to even out the ranks."""
 
-    def __init__(self, sampler: DistributedSampler[Any]) -> None:
-        self._sampler = sampler
+    def __init__(self, sampler: DistributedSampler[Any], rank: int) -> None:
+        self._sampler = copy.copy(sampler)
+        self._sampler.rank = rank  # One that was made before the launch has one rank for all.
+
+    def set_epoch(self, epoch: int) -> None:
+        self._sampler.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __iter__(self) -> Iterator[object]:
         sampler, dataset = self._sampler, self._sampler.dataset
         total = len(dataset) if isinstance(dataset, Sized) else sampler.total_size
-        return itertools.islice(sampler, len(range(sampler.rank, total, sampler.num_replicas)))
+        return len(range(sampler.rank, min(total, sampler.total_size), sampler.num_replicas))
+
+    def __iter__(self) -> Iterator[object]:
+        return itertools.islice(self._sampler, len(self))

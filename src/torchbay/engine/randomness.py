@@ -28,10 +28,7 @@ class Randomness:
         self._has_diverged = True
 
     def state(self) -> State:
-        state = host_state()
-        kind, keys, *rest = state["numpy"]
-        return state | {
-            "numpy": (kind, keys.tolist(), *rest),
+        return host_state() | {
             "device": self._device_state(),
             "kind": self._device.type,
             "has_diverged": self._has_diverged,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
@@ -13,9 +14,11 @@ from torch.optim import Optimizer
 
 from torchbay.checkpoint.checkpointer import Checkpointer
 from torchbay.checkpoint.states import Stateful, on_host
-from torchbay.core.options import positive_number
+from torchbay.core.options import flag, positive_number
 from torchbay.data.batches import mover
+from torchbay.data.kinds import is_loader_function
 from torchbay.data.loader import LoaderContext, PreparedLoader
+from torchbay.data.sharding import BatchWeight
 from torchbay.distributed.collectives import Collectives
 from torchbay.distributed.groups import Group
 from torchbay.engine.models import require_module
@@ -24,6 +27,7 @@ from torchbay.engine.plan import Plan
 from torchbay.engine.precision import LossScaler, autocaster
 from torchbay.engine.randomness import Randomness
 from torchbay.engine.replicas import Replicas
+from torchbay.errors import MisconfigurationException
 
 B = TypeVar("B")
 M = TypeVar("M", bound=nn.Module)
@@ -45,7 +49,7 @@ class Worker(Collectives):
         randomness: Randomness,
         cleanups: contextlib.ExitStack,
     ) -> None:
-        super().__init__(device, group, lambda: self._loaders.is_filler)
+        super().__init__(device, group, lambda: self._loaders.is_filler())
         self._hooks, self._randomness = plan.backend.hooks, randomness
         self._mark_step = self._hooks.mark_step
         self._autocast = autocaster(device.type, plan.precision)
@@ -60,10 +64,21 @@ class Worker(Collectives):
         )
 
     @overload
-    def prepare(self, model: M, *, sync_batchnorm: bool = False) -> M: ...
+    def prepare(
+        self,
+        model: M,
+        *,
+        sync_batchnorm: bool = False,
+        initialize: Callable[[M], object] | None = None,
+    ) -> M: ...
     @overload
     def prepare(
-        self, model: M, optimizer: OptimizerFactory[O], *, sync_batchnorm: bool = False
+        self,
+        model: M,
+        optimizer: OptimizerFactory[O],
+        *,
+        sync_batchnorm: bool = False,
+        initialize: Callable[[M], object] | None = None,
     ) -> tuple[M, O]: ...
     def prepare(
         self,
@@ -71,31 +86,60 @@ class Worker(Collectives):
         optimizer: OptimizerFactory[O] | None = None,
         *,
         sync_batchnorm: bool = False,
+        initialize: Callable[[M], object] | None = None,
     ) -> M | tuple[M, O]:
         """Move the model in place, give it rank 0's weights, and keep the ranks in step.
 
         `optimizer` is a factory that takes the parameters, because moving or sharding a model can
         replace them. With `sync_batchnorm`, batch statistics span all ranks. After adding or
         replacing a layer, prepare the model again.
+
+        `initialize` is for a model built on the meta device: it is called once the parts have
+        memory. Without it, such a model must be loaded before its first use.
         """
         require_module(model)
         if optimizer is not None:
             require_factory(optimizer)
-        self._replicas.prepare(model, sync_batchnorm=sync_batchnorm)
+        self._replicas.prepare(model, sync_batchnorm=sync_batchnorm, initialize=initialize)
         if optimizer is None:
             return model
-        return model, self._replicas.build_optimizer(model, optimizer)
+        built = self._replicas.build_optimizer(model, optimizer)
+        self._checkpointer.watch(built)
+        return model, built
 
     def prepare_loader(
-        self, loader: Iterable[B], *, accumulate: int = 1, deal: bool = False
+        self,
+        loader: Iterable[B] | Callable[[Worker], Iterable[B]],
+        *,
+        accumulate: int = 1,
+        deal: bool = False,
+        shard: bool | None = None,
+        batch_weight: BatchWeight | None = None,
     ) -> PreparedLoader[B]:
         """This rank's share of the batches, on its device, in as many steps as every other rank.
 
-        A ``DataLoader`` over an indexed data set is dealt among the ranks, unless it has a
-        ``DistributedSampler``. Anything else is taken as this rank's own share; pass `deal` to
-        deal out a list of batches instead. `accumulate` is the batches per optimizer step.
+        :param loader: An iterable of batches, or a function of this worker that returns one.
+        :param accumulate: The batches in each optimizer step.
+        :param deal: The same as ``shard=True``.
+        :param shard: ``True`` splits the data among the ranks, and ``False`` takes it as this
+            rank's own. By default it is split if it starts alike on all ranks, but a plain list
+            is this rank's own.
+        :param batch_weight: Gives what a batch's loss is a mean over, such as its count of
+            tokens, in place of its samples. It sees the batch on the host.
         """
-        return PreparedLoader(loader, self._loaders, accumulate, deal)
+        if deal and shard is False:
+            raise MisconfigurationException(
+                "deal=True means shard=True, so it cannot go with shard=False. Pass only shard."
+            )
+        if shard is None and (deal or isinstance(loader, Sequence)):
+            shard = bool(deal)
+        return PreparedLoader(
+            functools.partial(loader, self) if is_loader_function(loader) else loader,
+            self._loaders,
+            accumulate=accumulate,
+            shard=shard,
+            batch_weight=batch_weight,
+        )
 
     def to_device(self, batch: B) -> B:
         """The batch, in containers of the same types, on this device. The original is untouched."""
@@ -142,13 +186,16 @@ class Worker(Collectives):
         state: dict[str, Any] = on_host(owner.state_dict())
         return state
 
-    def save(self, path: str | os.PathLike[str], contents: Mapping[str, object]) -> None:
+    def save(
+        self, path: str | os.PathLike[str], contents: Mapping[str, object], *, sharded: bool = False
+    ) -> None:
         """Write one file, all or nothing. If that fails, every rank raises `CheckpointError`.
 
         A value is an object with ``state_dict``, or plain data, of which rank 0's is kept. Each
-        rank's random state and the loss scale are saved too.
+        rank's random state and the loss scale are saved too. With `sharded`, `path` becomes a
+        folder to which each rank writes its own part.
         """
-        self._checkpointer.save(path, contents)
+        self._checkpointer.save(path, contents, sharded=flag("sharded", sharded))
 
     def load(
         self, path: str | os.PathLike[str], objects: Mapping[str, object] | None = None
@@ -156,5 +203,11 @@ class Worker(Collectives):
         """Fill `objects` from a file, restore the random state, and return the file's other keys.
 
         If the file does not fit, every rank raises `CheckpointError` and nothing is changed.
+        When `objects` are given, a sharded checkpoint does not return other models and optimizers.
         """
         return self._checkpointer.load(path, {} if objects is None else objects)
+
+
+def needs_every_rank_in_forward(worker: Worker) -> bool:
+    """Whether the strategy makes collectives in a forward pass, so that no rank may skip one."""
+    return worker._replicas.needs_every_rank_in_forward  # noqa: SLF001 - of this module

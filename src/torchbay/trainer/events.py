@@ -1,6 +1,9 @@
 """What a callback is, and what it is told."""
 
-from collections.abc import Callable, Iterable, Mapping
+import inspect
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Protocol, TypeAlias, runtime_checkable
 
 import attrs
@@ -8,9 +11,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchbay.core.contract import Contract
-from torchbay.core.messages import listed, near_miss, warn
+from torchbay.core.messages import listed, near_miss, short_repr, warn
 from torchbay.engine.worker import Worker
 from torchbay.errors import ContractError
+from torchbay.trainer.paths import checked_path
 
 
 @attrs.frozen
@@ -27,14 +31,20 @@ class Event:
     epoch: int
     #: The optimizer steps so far, across resumes.
     step: int
-    #: After an epoch, its row of the history. After a step, this rank's latest batch: each value
-    #: is read from the device only if it is looked up.
+    #: After an epoch, its row of the history. After a validation, its figures, or the whole row
+    #: if it ends an epoch. After a step, the means over this rank's batches in that step, with
+    #: ``"train/lr"`` and ``"train/grad_norm"``: each is read from the device only if looked up.
     metrics: Mapping[str, float]
     _stop: Callable[[], None] = attrs.field(repr=False)
+    _save: Callable[[Path], None] = attrs.field(repr=False)
 
     def request_stop(self) -> None:
         """End the fit on all ranks, before its next step."""
         self._stop()
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that ``fit(resume=path)`` goes on from. Every rank must call this."""
+        self._save(checked_path("path", path))
 
 
 @runtime_checkable
@@ -54,6 +64,14 @@ class OnStepEnd(Protocol):
 
 
 @runtime_checkable
+class OnValidationEnd(Protocol):
+    """A callback for each validation."""
+
+    def on_validation_end(self, event: Event, /) -> None:
+        """Called after each validation: at an epoch's end, and every ``validate_every`` steps."""
+
+
+@runtime_checkable
 class OnEpochEnd(Protocol):
     """A callback for each epoch."""
 
@@ -61,33 +79,58 @@ class OnEpochEnd(Protocol):
         """Called after each epoch's validation, also if a limit cut the epoch short."""
 
 
-Callback: TypeAlias = OnFitStart | OnStepEnd | OnEpochEnd
+@runtime_checkable
+class OnFitEnd(Protocol):
+    """A callback for the end of a fit."""
 
-_PROTOCOLS: dict[str, type] = {
+    def on_fit_end(self, event: Event, /) -> None:
+        """Called last, also after a failure. Other ranks may have gone: make no collective."""
+
+
+Callback: TypeAlias = OnFitStart | OnStepEnd | OnValidationEnd | OnEpochEnd | OnFitEnd
+
+HOOKS: dict[str, type] = {
     "on_fit_start": OnFitStart,
     "on_step_end": OnStepEnd,
+    "on_validation_end": OnValidationEnd,
     "on_epoch_end": OnEpochEnd,
+    "on_fit_end": OnFitEnd,
 }
 
 
 def checked_callbacks(callbacks: Iterable[Callback]) -> tuple[Callback, ...]:
     given: object = callbacks
     if not isinstance(given, Iterable):
-        raise ContractError(f"callbacks={given!r}: this must be a list. Put it in brackets.")
+        raise ContractError(
+            f"callbacks={short_repr(given)}: this must be a list. Put it in brackets."
+        )
     listing = tuple(callbacks)
     for callback in listing:
         problems = [
             problem
-            for name, protocol in _PROTOCOLS.items()
+            for name, protocol in HOOKS.items()
             if hasattr(callback, name)
             for problem in Contract(protocol).problems(callback, is_class=False)
         ]
-        absent = [name for name in _PROTOCOLS if not hasattr(callback, name)]
-        if len(absent) == len(_PROTOCOLS):
-            problems.append(f"it has none of the methods {', '.join(_PROTOCOLS)}: define one")
+        absent = [name for name in HOOKS if not hasattr(callback, name)]
+        if len(absent) == len(HOOKS):
+            problems.append(f"it has none of the methods {', '.join(HOOKS)}: define one")
         if problems:
-            raise ContractError(listed(f"{callback!r} is not a callback", dict.fromkeys(problems)))
-        for name in dir(callback):
-            if meant := near_miss(name, absent):
-                warn(f"{type(callback).__name__}.{name} is never called. Did you mean {meant!r}?")
+            raise ContractError(
+                listed(f"{short_repr(callback)} is not a callback", dict.fromkeys(problems))
+            )
+        _warn_of_unknown_hooks(callback, absent)
     return listing
+
+
+def _warn_of_unknown_hooks(callback: object, absent: Collection[str]) -> None:
+    for name in dir(callback):
+        unknown = f"{type(callback).__name__}.{name} is never called."
+        if name in HOOKS:
+            continue
+        if meant := near_miss(name, absent):
+            warn(f"{unknown} Did you mean {meant!r}?")
+        elif name.startswith("on_") and inspect.isroutine(
+            inspect.getattr_static(callback, name, 0)
+        ):
+            warn(f"{unknown} The Trainer calls only these: {', '.join(HOOKS)}.")

@@ -1,167 +1,211 @@
 """The training loop, as each worker runs it."""
 
-import collections
 import contextlib
 import math
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NoReturn
 
 import attrs
 import torch
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from torchbay.checkpoint.states import Stateful
+from torchbay.data.loader import weighted_batches
+from torchbay.data.sharding import WeightedBatch
+from torchbay.distributed.dtensors import full_tensor
 from torchbay.engine.model_engine import ModelRun
-from torchbay.engine.optimizers import OptimizerFactory
-from torchbay.errors import CheckpointError, ContractError
+from torchbay.errors import CheckpointError
 from torchbay.trainer import passes
-from torchbay.trainer.events import Event, OnEpochEnd, OnFitStart, OnStepEnd
-from torchbay.trainer.metrics import LazyMetrics, Means, Step, as_metrics, loss_of
+from torchbay.trainer.checkpoints import Checkpoints
+from torchbay.trainer.dispatch import Dispatcher
+from torchbay.trainer.events import Event
+from torchbay.trainer.hyperparameters import hyperparameters
+from torchbay.trainer.metrics import BatchMetrics, Means, StepMetrics
+from torchbay.trainer.modes import start_training
+from torchbay.trainer.outputs import loss_of, means_of
 from torchbay.trainer.progress import Status, progress_bar
-from torchbay.trainer.settings import Settings
-
-History: TypeAlias = list[dict[str, float]]
-
-
-@attrs.frozen
-class Recipe:
-    """The arguments of one call of `Trainer.fit`, but for the model."""
-
-    train_loader: Iterable[object]
-    val_loader: Iterable[object] | None
-    step: Step
-    optimizer: OptimizerFactory[Optimizer]
-    scheduler: Callable[[Optimizer], LRScheduler] | None
-    resume: bool
+from torchbay.trainer.schedule import Schedule
+from torchbay.trainer.settings import Recipe, Settings
+from torchbay.trainer.state import FitState
 
 
 class Fit:
     def __init__(self, run: ModelRun, settings: Settings, recipe: Recipe) -> None:
-        worker = run.worker
+        worker, validation = run.worker, recipe.validation
         self._worker, self._settings, self._recipe = worker, settings, recipe
-        self._loader = passes.prepared(worker, recipe.train_loader, settings.accumulate)
-        validation = recipe.val_loader
-        self._validation = None if validation is None else passes.prepared(worker, validation)
+        self._termination, self._should_stop = run.termination, False
+        self._loader = passes.prepare(worker, recipe.training, settings.shard, settings.accumulate)
+        self._validator = None
+        if validation is not None:
+            limit = settings.limit_val_batches
+            self._validator = passes.Evaluator(worker, validation, settings.shard, limit)
         self._model, self._optimizer = worker.prepare(
-            run.model, recipe.optimizer, sync_batchnorm=settings.sync_batchnorm
+            run.model,
+            recipe.optimizer,
+            sync_batchnorm=settings.sync_batchnorm,
+            initialize=recipe.initialize,
         )
-        self._scheduler = recipe.scheduler and _checked(recipe.scheduler(self._optimizer))
-        callbacks = settings.callbacks
-        self._on_start = [each.on_fit_start for each in callbacks if isinstance(each, OnFitStart)]
-        self._on_step = [each.on_step_end for each in callbacks if isinstance(each, OnStepEnd)]
-        self._on_epoch = [each.on_epoch_end for each in callbacks if isinstance(each, OnEpochEnd)]
-        self._termination = run.termination
-        self._epoch = self._step = 0
-        self._history: History = []
+        self._schedule = Schedule(recipe, self._optimizer)
+        self._callbacks = Dispatcher(settings.callbacks, self._event_at)
         self._means = Means(worker)
-        self._should_stop = False
+        scheduler = self._schedule.scheduler
+        options = hyperparameters(self._optimizer, scheduler)
+        self._state = FitState(self._means, self._callbacks, options, has_scheduler=bool(scheduler))
+        others = {"loader": self._loader, **({"scheduler": scheduler} if scheduler else {})}
+        self._checkpoints = Checkpoints(
+            worker, settings, self._state, self._model, self._optimizer, others
+        )
+        #: The row of an epoch that was cut short. No checkpoint has it: a resumed fit goes on.
+        self._cut_rows: list[dict[str, float]] = []
 
-    def run(self) -> History:
-        settings, worker = self._settings, self._worker
-        if self._recipe.resume:
-            self._resume()
+    def run(self) -> list[dict[str, float]] | CheckpointError:
+        """The history, or why no rank could start. Raised here, that would be a `WorkerError`."""
+        settings, state = self._settings, self._state
         with contextlib.ExitStack() as contexts:
+            try:
+                contexts.enter_context(self._checkpoints.opened(self._recipe.resume))
+            except CheckpointError as refusal:
+                return refusal
             if settings.checkpoint:
                 contexts.enter_context(self._termination)
-            if settings.progress and worker.is_main:
+            if settings.progress and self._worker.is_main:
                 contexts.enter_context(progress_bar(self._status))
             contexts.callback(self._optimizer.zero_grad)
             contexts.enter_context(torch.enable_grad())
+            contexts.push(lambda kind, *_: self._end(has_failed=kind is not None))
             self._optimizer.zero_grad()
-            self._model.train()
-            self._notify(self._on_start, {})
-            while self._epoch < settings.epoch_limit and not self._agree_to_stop():
-                if not self._run_epoch():
+            start_training(self._model)
+            self._callbacks.start(self._event({}))
+            self._validate_if_due()  # A callback may have saved just before it.
+            while state.epoch < settings.epoch_limit and not self._agree_to_stop():
+                has_steps_left = state.step < settings.step_limit
+                if has_steps_left and self._train():
+                    self._end_epoch()
+                else:
+                    self._cut_epoch_short(has_trained=has_steps_left)
                     break
-        return self._history
-
-    def _run_epoch(self) -> bool:
-        """Whether the epoch was finished."""
-        has_steps_left = self._step < self._settings.step_limit
-        is_whole = has_steps_left and self._train()
-        row = self._means.over_ranks("train/")
-        if not row:
-            if has_steps_left:
-                raise passes.no_batches(f"training loader, in epoch {self._epoch},")
-            return False
-        if has_steps_left and not is_whole:
-            self._save()  # Before the row is made, so that a resumed run finishes this epoch.
-            if self._termination.is_requested:
-                return False
-        self._history.append(row | self._validate())
-        self._notify(self._on_epoch, dict(self._history[-1]))
-        if is_whole:
-            self._epoch, self._means = self._epoch + 1, Means(self._worker)
-            self._save()
-        return is_whole
+        return state.history + self._cut_rows
 
     def _train(self) -> bool:
         """Go on with the epoch, and say whether its end was reached."""
-        worker, model, loader = self._worker, self._model, self._loader
-        step, optimizer, settings = self._recipe.step, self._optimizer, self._settings
-        every, limit, means = settings.checkpoint_every, settings.step_limit, self._means
-        may_stop = bool(self._on_step or settings.checkpoint)
-
-        def learn(batch: object) -> Mapping[str, object]:
-            with worker.autocast():
-                metrics = as_metrics(step(model, batch))
-            loss = loss_of(metrics)
-            means.add(metrics, loader.samples)
-            worker.backward(loss, weight=loader.weight)
-            return metrics
-
-        for batch in loader:
-            if not loader.should_step:
-                with worker.no_sync(model):
-                    learn(batch)
-                continue
-            metrics = learn(batch)
-            worker.step(optimizer, max_norm=settings.max_norm)
-            if self._scheduler:
-                self._advance(self._scheduler)
-            self._step += 1
-            if self._on_step:
-                self._notify(self._on_step, LazyMetrics(metrics))
-            optimizer.zero_grad()
-            if (may_stop and self._agree_to_stop()) or self._step >= limit:
-                return False
-            if every and self._step % every == 0:
-                self._save()
+        worker, optimizer, settings, state = (
+            self._worker,
+            self._optimizer,
+            self._settings,
+            self._state,
+        )
+        limit, every = settings.step_limit, settings.checkpoint_every
+        is_heard = self._callbacks.has("on_step_end")
+        may_stop = bool(is_heard or settings.checkpoint)
+        window: list[BatchMetrics] = []
+        with contextlib.closing(weighted_batches(self._loader)) as batches:
+            for each in batches:
+                if not each.window_size:  # No rank has anything to learn from.
+                    continue
+                if not each.ends_window:
+                    with worker.no_sync(self._model):
+                        window.append(BatchMetrics(self._learn(each), each.size))
+                    continue
+                metrics = self._learn(each)
+                norm = worker.step(optimizer, max_norm=settings.max_norm)
+                figures = self._figures(norm) if is_heard else {}
+                self._schedule.after_step()
+                state.step += 1
+                if is_heard:
+                    means = StepMetrics([*window, BatchMetrics(metrics, each.size)], figures)
+                    self._callbacks.call(["on_step_end"], self._event(means))
+                window.clear()
+                optimizer.zero_grad()
+                has_validated = settings.validate_every and self._validate_if_due()
+                if ((may_stop or has_validated) and self._agree_to_stop()) or state.step >= limit:
+                    return False
+                if every and state.step % every == 0:
+                    self._checkpoints.save_last()
         return True
 
-    def _advance(self, scheduler: LRScheduler) -> None:
-        if self._step:
-            scheduler.step()
-            return
-        # Loss scaling often skips the first step, which torch takes for calls in the wrong order.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
-            scheduler.step()
-
-    def _validate(self) -> dict[str, float]:
-        if self._validation is None:
+    def _learn(self, each: WeightedBatch[object]) -> Mapping[str, object]:
+        """The forward and backward passes of one batch."""
+        worker, job = self._worker, self._recipe.training
+        if not each.size and worker.world_size == 1:  # Its mean would be 0/0.
             return {}
-        modes = [(module, module.training) for module in self._model.modules()]
-        self._model.eval()
-        self._validation.set_epoch(0)
-        with self._worker.fork_random():
-            row = passes.evaluate(
-                self._worker, self._model, self._validation, self._recipe.step, "val/"
-            )
-        for module, was_training in modes:
-            module.training = was_training
+        with worker.autocast():
+            output = job.step(self._model, each.batch)
+        metrics = means_of(output, has_rows=job.compute_metrics is not None)
+        loss = loss_of(metrics)
+        self._means.add(metrics, each.size)
+        worker.backward(loss, weight=each.weight)
+        return metrics
+
+    def _end_epoch(self) -> None:
+        state, row = self._state, self._training_row()
+        self._checkpoints.require_finite()
+        hooks = ["on_validation_end", "on_epoch_end"] if self._validate() else ["on_epoch_end"]
+        row |= state.validation if self._validator else {}
+        self._schedule.after_epoch(row)
+        event = self._event(dict(row))
+        state.end_epoch(row)  # First, so that what a callback saves is past this epoch.
+        self._callbacks.call(hooks, event)
+        self._checkpoints.save_last()
+
+    def _cut_epoch_short(self, *, has_trained: bool) -> None:
+        """Save, and then report. The report is no part of what a resumed fit goes on from."""
+        state, validator = self._state, self._validator
+        if not (row := self._means.over_ranks("train/")):
+            return
+        self._checkpoints.require_finite()
+        if has_trained:
+            self._checkpoints.save_last()
+        if self._termination.is_requested:
+            return
+        hooks = ["on_epoch_end"]
+        if validator and state.validated_at == state.step:
+            row |= state.validation
+        elif validator:
+            row |= validator.evaluate(self._model, "val/")
+            hooks.insert(0, "on_validation_end")
+        self._cut_rows.append(row)
+        self._callbacks.call(hooks, self._event(dict(row)), is_owed=False)
+
+    def _validate_if_due(self) -> bool:
+        every, state = self._settings.validate_every, self._state
+        if not every or not state.step or state.step % every or not self._validate():
+            return False
+        self._callbacks.call(["on_validation_end"], self._event(dict(state.validation)))
+        return True
+
+    def _validate(self) -> bool:
+        """Validate, unless that has been done at this step. Say whether it was done now."""
+        state = self._state
+        if self._validator is None or state.validated_at == state.step:
+            return False
+        state.validation = self._validator.evaluate(self._model, "val/")
+        state.validated_at = state.step
+        self._schedule.after_validation(state.validation)
+        return True
+
+    def _training_row(self) -> dict[str, float]:
+        if not (row := self._means.over_ranks("train/")):
+            raise passes.no_batches(f"training loader, in epoch {self._state.epoch},")
         return row
 
-    def _notify(
-        self, hooks: Sequence[Callable[[Event], None]], metrics: Mapping[str, float]
-    ) -> None:
-        event = Event(
-            self._worker, self._model, self._optimizer, self._epoch, self._step, metrics, self._stop
-        )
-        for hook in hooks:
-            hook(event)
+    def _figures(self, norm: torch.Tensor | None) -> dict[str, object]:
+        """Those of the step just taken. The scheduler is about to change the rate."""
+        rate = self._optimizer.param_groups[0].get("lr")
+        figures = {
+            "lr": rate.clone() if isinstance(rate, torch.Tensor) else rate,
+            "grad_norm": None if norm is None else full_tensor(norm),
+        }
+        return {name: value for name, value in figures.items() if value is not None}
+
+    def _end(self, *, has_failed: bool) -> None:
+        event = self._event(dict([{}, *self._state.history[-1:], *self._cut_rows][-1]))
+        self._callbacks.end(attrs.evolve(event, save=_refuse_to_save) if has_failed else event)
+
+    def _event(self, metrics: Mapping[str, float]) -> Event:
+        return self._event_at(self._state.epoch, self._state.step, metrics)
+
+    def _event_at(self, epoch: int, step: int, metrics: Mapping[str, float]) -> Event:
+        worker, save = self._worker, self._checkpoints.save
+        return Event(worker, self._model, self._optimizer, epoch, step, metrics, self._stop, save)
 
     def _stop(self) -> None:
         self._should_stop = True
@@ -169,75 +213,22 @@ class Fit:
     def _agree_to_stop(self) -> bool:
         wishes = [self._should_stop, self._termination.is_requested]
         if self._worker.world_size > 1:
-            wishes = self._worker.all_reduce(
-                torch.tensor(wishes, dtype=torch.int32), "max"
-            ).tolist()
+            own = torch.tensor(wishes, dtype=torch.int32)
+            wishes = self._worker.all_reduce(own, "max").tolist()
         self._termination.is_requested |= bool(wishes[1])
         return any(wishes)
 
     def _status(self) -> Status:
-        settings, last = self._settings, self._settings.step_limit
+        settings, state, last = self._settings, self._state, self._settings.step_limit
         with contextlib.suppress(TypeError):  # A loader of unknown length.
             last = min(last, -(-len(self._loader) // settings.accumulate) * settings.epoch_limit)
-        latest = self._history[-1] if self._history else {}
-        epoch = min(self._epoch + 1, settings.epoch_limit)
-        return Status(int(epoch), self._step, int(last) if last < math.inf else None, latest)
-
-    def _parts(self) -> dict[str, object]:
-        parts = {"model": self._model, "optimizer": self._optimizer, "loader": self._loader}
-        scheduler = {"scheduler": self._scheduler} if self._scheduler else {}
-        return {"trainer": self, **parts, **scheduler}
-
-    def _save(self) -> None:
-        if self._settings.checkpoint:
-            self._worker.save(self._settings.checkpoint, self._parts())
-
-    def _resume(self) -> None:
-        path = self._settings.checkpoint
-        # If only some machines see the file, loading says so on all of them.
-        if path and any(self._worker.all_gather(path.exists())):
-            self._worker.load(path, self._parts())
-
-    # Any, in both: this is what a checkpoint holds.
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "epoch": self._epoch,
-            "step": self._step,
-            "history": self._history,
-            "sums": self._means.states(),
-            "has_scheduler": self._scheduler is not None,
-            "callbacks": {
-                key: each.state_dict() for key, each in stateful(self._settings.callbacks).items()
-            },
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["has_scheduler"] and self._scheduler is None:
-            raise CheckpointError("it was trained with a scheduler, and this fit has none")
-        self._epoch, self._step, self._history = state["epoch"], state["step"], state["history"]
-        self._means.restore(state["sums"])
-        for key, callback in stateful(self._settings.callbacks).items():
-            if key in state["callbacks"]:
-                callback.load_state_dict(state["callbacks"][key])
+        latest = [{}, *state.history[-1:]][-1] | state.validation | [{}, *self._cut_rows][-1]
+        epoch = int(min(state.epoch + 1, settings.epoch_limit))
+        return Status(epoch, state.step, int(last) if last < math.inf else None, latest)
 
 
-def stateful(callbacks: Iterable[object]) -> dict[str, Stateful]:
-    """The callbacks that have a state, under keys that outlast the adding of other kinds."""
-    seen: collections.Counter[str] = collections.Counter()
-    keyed = {}
-    for callback in callbacks:
-        if isinstance(callback, Stateful):
-            kind = type(callback).__name__
-            keyed[f"{kind}/{seen[kind]}"] = callback
-            seen[kind] += 1
-    return keyed
-
-
-def _checked(scheduler: object) -> LRScheduler:
-    if not isinstance(scheduler, LRScheduler) or isinstance(scheduler, ReduceLROnPlateau):
-        raise ContractError(
-            f"The scheduler factory returned {scheduler!r}, but it must return a scheduler that "
-            "steps with no argument, as in lambda optimizer: StepLR(optimizer, 100). To follow "
-            "a metric, use a callback."
-        )
-    return scheduler
+def _refuse_to_save(path: Path) -> NoReturn:
+    raise CheckpointError(
+        f"{path} was not written: the fit has failed, perhaps in mid-step, so it could not be "
+        "resumed from here. Save in on_step_end, or pass checkpoint_every."
+    )

@@ -1,108 +1,116 @@
-"""What a step returns, and its running means."""
+"""The means of what a step returns: over one optimizer step, and over an epoch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
 
+import attrs
 import torch
 from torch import Tensor
 
 from torchbay.distributed.collectives import as_float
 from torchbay.engine.worker import Worker
-from torchbay.errors import ContractError
 
-StepOutput: TypeAlias = Tensor | Mapping[str, Tensor | float]
-# Any: a DataLoader does not know the type of its batches, and the Trainer checks the model's.
-Step: TypeAlias = Callable[[Any, Any], StepOutput]
-SumsState: TypeAlias = dict[str, tuple[float, float, int]]
+SumsState: TypeAlias = dict[str, tuple[float, float, float]]
 
 # float32 sums lose small terms as they grow, and not every device has float64.
 _STEPS_BETWEEN_READS = 1024
 
 
-def as_metrics(output: object) -> Mapping[str, object]:
-    if isinstance(output, Tensor):
-        return {"loss": output}
-    if isinstance(output, Mapping):
-        return output
-    raise ContractError(
-        f"The step returned {type(output).__name__}, but it must return the loss as a tensor, or "
-        "a mapping with 'loss' and other scalars."
-    )
+@attrs.define
+class BatchMetrics:
+    values: Mapping[str, object]
+    #: What they are means over; 0 for a batch that does not count.
+    size: float
 
 
-def loss_of(metrics: Mapping[str, object]) -> Tensor:
-    loss = metrics.get("loss")
-    if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
-        return loss
-    if "loss" not in metrics:
-        problem = f"returned the keys {list(metrics)} and no 'loss'"
-    elif not isinstance(loss, Tensor) or not loss.requires_grad:
-        problem = f"returned a loss that has no gradient ({loss!r})"
-    else:
-        problem = f"returned a loss of shape {tuple(loss.shape)}"
-    raise ContractError(
-        f"The step {problem}. Return the batch's mean loss, as a tensor that came out of the "
-        "model, alone or under the key 'loss'."
-    )
+class StepMetrics(Mapping[str, float]):
+    """The means over this rank's batches of one step, left on the device until somebody asks."""
 
+    def __init__(self, window: Sequence[BatchMetrics], figures: Mapping[str, object]) -> None:
+        """`figures` are those of the step as a whole, which are the same on every rank."""
+        self._window, self._figures = window, figures
 
-class LazyMetrics(Mapping[str, float]):
-    """A step's metrics, left on the device until somebody asks."""
+    def __getitem__(self, key: str) -> float:
+        if key not in self._keys():
+            raise KeyError(key)
+        name = key.removeprefix("train/")
+        having = [each for each in self._window if name in each.values]
+        if not having:
+            return as_float(name, self._figures[name])
+        total, size = self._sum(name)
+        # A rank that only repeats a batch still has that batch's figures to show.
+        return total / size if size else as_float(name, having[-1].values[name])
 
-    def __init__(self, metrics: Mapping[str, object]) -> None:
-        self._metrics = {f"train/{name}": value for name, value in metrics.items()}
-
-    def __getitem__(self, name: str) -> float:
-        return as_float(name, self._metrics[name])
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._metrics)
+        return iter(self._keys())
 
     def __len__(self) -> int:
-        return len(self._metrics)
+        return len(self._keys())
+
+    def over_ranks(self, worker: Worker) -> dict[str, float]:
+        """The means over the batches of all ranks. Every rank must call this."""
+        sums = {name: self._sum(name) for each in self._window for name in each.values}
+        own = {name: (total, 0.0, size) for name, (total, size) in sums.items() if size}
+        figures = {f"train/{name}": as_float(name, each) for name, each in self._figures.items()}
+        return figures | _means(worker.all_gather(own), "train/")
+
+    def _keys(self) -> list[str]:
+        names = [*(name for each in self._window for name in each.values), *self._figures]
+        return [f"train/{name}" for name in dict.fromkeys(names)]
+
+    def _sum(self, name: str) -> tuple[float, float]:
+        counted = [each for each in self._window if each.size and name in each.values]
+        total = sum(as_float(name, each.values[name]) * each.size for each in counted)
+        return total, sum(each.size for each in counted)
 
 
 class _Sum:
-    def __init__(self, device: torch.device, read: float, unread: float, samples: int) -> None:
-        self.read, self.samples = read, samples
+    def __init__(self, device: torch.device, read: float, unread: float, size: float) -> None:
+        self.read, self.size = read, size
         self.unread = torch.tensor(unread, dtype=torch.float32).to(device)
 
 
 class Means:
-    """Means over samples. Sums grow in place on the device, so that a step reads nothing back."""
+    """Weighted means. Sums grow in place on the device, so that a step reads nothing back."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._sums: dict[str, _Sum] = {}
         self._steps = 0
 
-    def add(self, metrics: Mapping[str, object], samples: int) -> None:
-        if not samples:
+    def add(self, metrics: Mapping[str, object], size: float) -> None:
+        if not size:
             return
         for name, value in metrics.items():
             total = self._sums.get(name)
             if total is None:
                 total = self._sums[name] = _Sum(self._worker.device, 0.0, 0.0, 0)
-            total.samples += samples
-            if isinstance(value, Tensor) and value.numel() == 1:
-                value = value.detach()
-                total.unread.add_(value.reshape(()) if value.ndim else value, alpha=samples)
+            total.size += size
+            if isinstance(value, Tensor) and not value.ndim:
+                total.unread.add_(value.detach(), alpha=size)
+            elif isinstance(value, Tensor) and value.numel() == 1:
+                total.unread.add_(value.detach().reshape(()), alpha=size)
             else:
-                total.read += as_float(name, value) * samples
+                total.read += as_float(name, value) * size
         self._steps += 1
         if self._steps % _STEPS_BETWEEN_READS == 0:
             for total in self._sums.values():
                 total.read += float(total.unread)
                 total.unread.zero_()
 
+    def clear(self) -> None:
+        self._sums, self._steps = {}, 0
+
     def over_ranks(self, prefix: str = "") -> dict[str, float]:
-        merged = _merge([sums for _, sums in self.states()])
-        return {f"{prefix}{name}": total / samples for name, (total, _, samples) in merged.items()}
+        return _means([sums for _, sums in self.states()], prefix)
 
     def states(self) -> list[tuple[int, SumsState]]:
         """Every rank's steps and sums."""
         own = {
-            name: (each.read, float(each.unread), each.samples) for name, each in self._sums.items()
+            name: (each.read, float(each.unread), each.size) for name, each in self._sums.items()
         }
         return self._worker.all_gather((self._steps, own))
 
@@ -115,10 +123,14 @@ class Means:
         self._sums = {name: _Sum(worker.device, *parts) for name, parts in own.items()}
 
 
+def _means(states: Sequence[SumsState], prefix: str) -> dict[str, float]:
+    return {f"{prefix}{name}": total / size for name, (total, _, size) in _merge(states).items()}
+
+
 def _merge(states: Sequence[SumsState]) -> SumsState:
     merged: SumsState = {}
     for state in states:
-        for name, (read, unread, samples) in state.items():
+        for name, (read, unread, size) in state.items():
             total, _, count = merged.get(name, (0.0, 0.0, 0))
-            merged[name] = total + read + unread, 0.0, count + samples
+            merged[name] = total + read + unread, 0.0, count + size
     return merged

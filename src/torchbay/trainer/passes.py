@@ -1,69 +1,166 @@
 """One pass over a loader without training: evaluation and prediction."""
 
+import contextlib
+import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
+import attrs
 import torch
 from torch import nn
+from torch.utils.data import DistributedSampler, SequentialSampler
 
+from torchbay.core.messages import short_repr, warn
 from torchbay.data.batches import mover
-from torchbay.data.joining import join
-from torchbay.data.loader import PreparedLoader
-from torchbay.engine.worker import Worker
-from torchbay.errors import MisconfigurationException
-from torchbay.trainer.metrics import Means, Step, as_metrics
+from torchbay.data.dataloaders import is_indexed
+from torchbay.data.joining import join_outputs
+from torchbay.data.kinds import is_loader_function
+from torchbay.data.loader import PreparedLoader, weighted_batches
+from torchbay.data.sharding import WeightedBatch
+from torchbay.distributed.collectives import as_float
+from torchbay.engine.worker import Worker, needs_every_rank_in_forward
+from torchbay.errors import ContractError, MisconfigurationException
+from torchbay.trainer.metrics import Means
+from torchbay.trainer.modes import in_eval_mode
+from torchbay.trainer.outputs import means_of, rows_of
+from torchbay.trainer.settings import Pass
+from torchbay.trainer.traffic import count_collectives
+
+_TO_HOST = mover(torch.device("cpu"))
 
 
-def prepared(
-    worker: Worker, loader: Iterable[object], accumulate: int = 1
+def prepare(
+    worker: Worker, job: Pass, shard: bool | None, accumulate: int = 1
 ) -> PreparedLoader[object]:
-    # Every worker has the same list of batches, so it cannot be split already.
-    return worker.prepare_loader(loader, accumulate=accumulate, deal=isinstance(loader, Sequence))
+    given = job.loader
+    # As a function, a list is compared among the ranks like any other loader.
+    loader = given if is_loader_function(given) else lambda _: given
+    return worker.prepare_loader(
+        given if isinstance(given, Iterator) else loader,
+        accumulate=accumulate,
+        shard=shard,
+        batch_weight=job.batch_weight,
+    )
 
 
 def no_batches(role: str) -> MisconfigurationException:
     return MisconfigurationException(
-        f"The {role} gave no batches, and a pass needs one. Check its data set and drop_last. "
-        "A generator is used up after one pass: give a list or a DataLoader."
+        f"The {role} gave no batches, or only ones of weight 0, and a pass needs one. Check its "
+        "data set and drop_last. A generator is used up after one pass: give the function that "
+        "makes it."
     )
 
 
-# no_grad, because inference_mode fails on some devices.
-@torch.no_grad()
-def evaluate(
-    worker: Worker, model: nn.Module, loader: PreparedLoader[object], step: Step, prefix: str = ""
-) -> dict[str, float]:
-    means = Means(worker)
-    for batch in loader:
-        with worker.autocast():
-            output = step(model, batch)
-        means.add(as_metrics(output), loader.samples)
-    if not (result := means.over_ranks(prefix)):
-        raise no_batches("loader for evaluation")
-    return result
+@attrs.frozen
+class _Output:
+    """What a step returned for one batch, on the host."""
+
+    #: The batch's number on its rank, and the rank.
+    place: tuple[int, int]
+    value: object
+    samples: int
+    indices: Sequence[object] | None
 
 
-# Any: as for `Step`.
-@torch.no_grad()
-def predict(
-    worker: Worker,
-    model: nn.Module,
-    loader: PreparedLoader[object],
-    step: Callable[[Any, Any], object],
-) -> object:
-    to_host = mover(torch.device("cpu"))
-    own = []
-    for turn, batch in enumerate(loader):
-        with worker.autocast():
-            output = step(model, batch)
-        if loader.samples:
-            own.append(((turn, worker.rank), to_host(output), loader.samples, loader.indices))
-    gathered = [each for theirs in worker.all_gather(own) for each in theirs]
-    if not gathered:
-        raise no_batches("loader for prediction")
-    _, outputs, counts, indices = zip(*sorted(gathered, key=operator.itemgetter(0)), strict=True)
-    return join(outputs, counts, _data_set_order(indices))
+class Evaluator:
+    """Runs a step over a loader in eval mode, and leaves no trace on the training around it."""
+
+    def __init__(self, worker: Worker, job: Pass, shard: bool | None, limit: int | None = None):
+        self._worker, self._job, self._limit = worker, job, limit
+        self._loader = prepare(worker, job, shard)
+        #: Whether the ranks meet inside the step, so that each must run it for every batch.
+        self._is_collective = needs_every_rank_in_forward(worker)
+
+    def evaluate(self, model: nn.Module, prefix: str = "") -> dict[str, float]:
+        means, compute = Means(self._worker), self._job.compute_metrics
+        rows = []
+        with self._running(model) as steps:
+            for at, each, output in steps:
+                means.add(means_of(output, has_rows=compute is not None), each.size)
+                if compute is not None:
+                    rows.append(self._on_host(at, each, rows_of(output)))
+        figures = means.over_ranks()
+        if compute is not None:
+            figures |= _checked_figures(compute(self._joined(rows, "evaluation")), figures)
+        if not figures:
+            raise no_batches("loader for evaluation")
+        return {f"{prefix}{name}": value for name, value in figures.items()}
+
+    def predict(self, model: nn.Module) -> object:
+        with self._running(model) as steps:
+            outputs = [self._on_host(at, each, output) for at, each, output in steps]
+        if self._loader.indices is None and _is_shuffled(loader := self._job.loader):
+            warn(
+                f"The {type(loader).__name__} iterates in its own way, so predictions come in its "
+                "order, and not in that of the data set. Turn its shuffling off."
+            )
+        return self._joined(outputs, "prediction")
+
+    @contextlib.contextmanager
+    def _running(
+        self, model: nn.Module
+    ) -> Iterator[Iterator[tuple[int, WeightedBatch[object], object]]]:
+        self._loader.set_epoch(0)
+        # no_grad, because inference_mode fails on some devices.
+        with (
+            in_eval_mode(model),
+            torch.no_grad(),
+            self._worker.fork_random(),
+            contextlib.closing(weighted_batches(self._loader)) as batches,
+        ):
+            yield self._steps(model, itertools.islice(batches, self._limit))
+
+    def _steps(
+        self, model: nn.Module, batches: Iterator[WeightedBatch[object]]
+    ) -> Iterator[tuple[int, WeightedBatch[object], object]]:
+        """The number, the batch and the step's output, for each batch that is not a filler."""
+        worker, step = self._worker, self._job.step
+        for at, each in enumerate(batches):
+            # The step may update a metric object, which would count a repeated batch again.
+            if not (each.samples or self._is_collective):
+                continue
+            is_watched = at == 0 and worker.world_size > 1
+            before = count_collectives() if is_watched else 0
+            with worker.autocast():
+                output = step(model, each.batch)
+            if is_watched:
+                self._is_collective |= before is None or count_collectives() != before
+            if each.samples:
+                yield at, each, output
+
+    def _on_host(self, at: int, each: WeightedBatch[object], value: object) -> _Output:
+        return _Output((at, self._worker.rank), _TO_HOST(value), each.samples, each.indices)
+
+    def _joined(self, own: list[_Output], role: str) -> Any:  # Any: as the step's output.
+        gathered = itertools.chain.from_iterable(self._worker.all_gather(own))
+        if not (outputs := sorted(gathered, key=operator.attrgetter("place"))):
+            raise no_batches(f"loader for {role}")
+        order = _data_set_order([each.indices for each in outputs])
+        return join_outputs([each.value for each in outputs], [e.samples for e in outputs], order)
+
+
+def _checked_figures(found: object, means: Mapping[str, float]) -> dict[str, float]:
+    if not isinstance(found, Mapping):
+        raise ContractError(
+            f"compute_metrics returned {short_repr(found)}, but it must return names and numbers, "
+            "as in {'f1': 0.9}."
+        )
+    if taken := [name for name in found if name in means]:
+        raise ContractError(
+            f"compute_metrics returned {short_repr(taken)}, which the step returns too. Give one "
+            "of them another name."
+        )
+    return {name: as_float(name, value) for name, value in found.items()}
+
+
+def _is_shuffled(loader: object) -> bool:
+    if not is_indexed(loader):
+        return False
+    sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler) or loader.sampler
+    if isinstance(sampler, DistributedSampler):
+        return sampler.shuffle or sampler.num_replicas > 1
+    return not isinstance(sampler, SequentialSampler)
 
 
 def _data_set_order(batches: Sequence[Sequence[object] | None]) -> list[int] | None:

@@ -1,60 +1,107 @@
 """Refusing a call of the Trainer before anything is started or changed."""
 
-import os
 from pathlib import Path
 
 from torch import nn
 
-from torchbay.checkpoint import file
-from torchbay.checkpoint.checkpointer import require_fit
-from torchbay.data.sources import require_loader
+from torchbay.checkpoint import storage
+from torchbay.checkpoint.checkpointer import require_loadable
+from torchbay.core.messages import short_repr
+from torchbay.data.kinds import is_loader_function, require_loader
+from torchbay.data.loader import require_batch_weight
 from torchbay.engine.models import require_module
 from torchbay.engine.optimizers import require_factory
-from torchbay.errors import CheckpointError, ContractError, MisconfigurationException
-from torchbay.trainer.loop import Recipe
-from torchbay.trainer.settings import Settings
+from torchbay.errors import ContractError, MisconfigurationException
+from torchbay.trainer.checkpoints import would_overwrite
+from torchbay.trainer.paths import require_writable
+from torchbay.trainer.settings import Pass, Recipe, Settings
+
+_EXAMPLES = {
+    "step": "lambda model, batch: ...",
+    "val_step": "lambda model, batch: ...",
+    "scheduler": "lambda optimizer: StepLR(optimizer, 100)",
+    "compute_metrics": "lambda outputs: {'f1': ...}",
+    "initialize": "lambda model: model.reset_parameters()",
+}
 
 
-def check_pass(model: object, loader: object, step: object) -> None:
+def check_evaluation(model: nn.Module, job: Pass) -> None:
     require_module(model)
-    require_loader(loader)
-    _require_function("step", step, "lambda model, batch: ...")
+    _check_pass(job, "step")
+    if _is_on_meta(model):
+        raise MisconfigurationException(
+            "The model is on the meta device, so it has no weights to run. Load them first."
+        )
 
 
 def check_fit(settings: Settings, model: nn.Module, recipe: Recipe, *, is_launching: bool) -> None:
-    check_pass(model, recipe.train_loader, recipe.step)
+    require_module(model)
+    _check_pass(recipe.training, "step")
     require_factory(recipe.optimizer)
-    if recipe.val_loader is not None:
-        require_loader(recipe.val_loader)
-    if recipe.scheduler is not None:
-        _require_function("scheduler", recipe.scheduler, "lambda optimizer: StepLR(optimizer, 100)")
-
-    path = settings.checkpoint
-    if path is None:
-        if recipe.resume:
-            raise MisconfigurationException(
-                "resume=True needs a place to resume from. Pass checkpoint_dir to the Trainer."
-            )
-        return
-    _require_writable(path.parent)
-    if path.exists() and not recipe.resume:
-        raise CheckpointError(
-            f"{path} exists, and a new fit never overwrites a checkpoint. Pass resume=True to go "
-            "on from it, or choose another checkpoint_dir."
+    if recipe.validation is not None:
+        _check_pass(recipe.validation, "val_step")
+    elif settings.validate_every:
+        raise without_validation("validate_every")
+    _check_optional_functions(scheduler=recipe.scheduler, initialize=recipe.initialize)
+    interval: object = recipe.scheduler_interval
+    if not isinstance(interval, str) or interval not in ("step", "epoch"):
+        raise MisconfigurationException(
+            f"scheduler_interval={short_repr(interval)} is unknown. Pass 'step' or 'epoch'."
         )
-    if path.exists() and is_launching:  # In a worker this would come back as a WorkerError.
-        require_fit(path, file.read(path), {"model": model, "trainer": None})
+    if _is_on_meta(model) and settings.checkpoint is None:
+        raise MisconfigurationException(
+            "The model is on the meta device and stays there, so its trained weights end up only "
+            "in a checkpoint. Pass checkpoint_dir to the Trainer."
+        )
+    resumed = _check_files(settings.checkpoint, recipe.resume)
+    if resumed and is_launching:  # In a worker this would come back as a WorkerError.
+        require_loadable(resumed, {"model": model, "trainer": None})
 
 
-def _require_function(name: str, value: object, example: str) -> None:
+def without_validation(name: str) -> MisconfigurationException:
+    return MisconfigurationException(
+        f"{name} is for validation, and this fit has no val_loader. Pass one, or leave {name} out."
+    )
+
+
+def _check_files(last: Path | None, resume: bool | Path) -> Path | None:
+    """The checkpoint that the fit will go on from, if any."""
+    if last is not None:
+        require_writable("checkpoint_dir", last.parent)
+    if isinstance(resume, Path):
+        return resume
+    if last is None and resume:
+        raise MisconfigurationException(
+            "resume=True needs a place to resume from. Pass checkpoint_dir to the Trainer, or a "
+            "file as resume."
+        )
+    if last is None or not storage.exists(last):
+        return None
+    if not resume:
+        raise would_overwrite(last)
+    return last
+
+
+def _check_pass(job: Pass, step_name: str) -> None:
+    if not is_loader_function(job.loader):
+        require_loader(job.loader)
+    _require_function(step_name, job.step)
+    require_batch_weight(job.batch_weight)
+    _check_optional_functions(compute_metrics=job.compute_metrics)
+
+
+def _check_optional_functions(**given: object) -> None:
+    for name, value in given.items():
+        if value is not None:
+            _require_function(name, value)
+
+
+def _require_function(name: str, value: object) -> None:
     if not callable(value):
-        raise ContractError(f"{name}={value!r}: this must be a function, as in {example}.")
-
-
-def _require_writable(folder: Path) -> None:
-    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise CheckpointError(
-            f"checkpoint_dir={str(folder)!r} cannot be written: {nearest} is not a folder with "
-            "permission to write. Choose another."
+        raise ContractError(
+            f"{name}={short_repr(value)}: this must be a function, as in {_EXAMPLES[name]}."
         )
+
+
+def _is_on_meta(model: nn.Module) -> bool:
+    return any(each.is_meta for each in model.parameters())

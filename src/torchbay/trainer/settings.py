@@ -1,12 +1,25 @@
-"""The Trainer's own options, checked."""
+"""The Trainer's options and the arguments of its calls, as records."""
 
 import math
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any, Literal, SupportsFloat, TypeAlias
 
 import attrs
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
+from torchbay.data.sharding import BatchWeight
+from torchbay.engine.optimizers import OptimizerFactory
+from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException
 from torchbay.trainer.events import Callback
+
+Loader: TypeAlias = Iterable[object] | Callable[[Worker], Iterable[object]]
+# Any, here and below: the Trainer's signatures have checked the model's type and the optimizer's,
+# and a DataLoader does not know the type of its batches.
+Step: TypeAlias = Callable[[Any, Any], object]
+ComputeMetrics: TypeAlias = Callable[[Any], Mapping[str, SupportsFloat]]
 
 
 @attrs.frozen(kw_only=True)
@@ -16,8 +29,12 @@ class Settings:
     accumulate: int
     max_norm: float | None
     sync_batchnorm: bool
+    validate_every: int | None
+    limit_val_batches: int | None
+    shard: bool | None
     checkpoint: Path | None
     checkpoint_every: int | None
+    sharded_checkpoints: bool
     callbacks: tuple[Callback, ...]
     progress: bool
 
@@ -35,3 +52,28 @@ class Settings:
     @property
     def step_limit(self) -> float:
         return self.max_steps or math.inf
+
+
+@attrs.frozen(kw_only=True)
+class Pass:
+    """A loader, and what to do with each of its batches."""
+
+    loader: Loader
+    step: Step
+    batch_weight: BatchWeight | None = None
+    compute_metrics: ComputeMetrics | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Recipe:
+    """The arguments of one call of `Trainer.fit`, but for the model."""
+
+    training: Pass
+    validation: Pass | None
+    optimizer: OptimizerFactory[Optimizer]
+    scheduler: Callable[[Any], LRScheduler] | None
+    scheduler_interval: Literal["step", "epoch"]
+    monitor: str
+    initialize: Callable[[Any], object] | None
+    #: ``True`` stands for ``last.pt``, if there is one.
+    resume: bool | Path

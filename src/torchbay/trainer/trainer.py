@@ -1,9 +1,10 @@
 """`Trainer`: fit, evaluate and predict on any backend."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, SupportsFloat, TypeVar
 
 import torch
 from torch import nn
@@ -13,21 +14,25 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchbay.core.options import flag, positive_number, whole_number
 from torchbay.core.registry import Registry
 from torchbay.engine.model_engine import ModelEngine, ModelRun
-from torchbay.engine.models import require_module
+from torchbay.engine.models import borrowed, move_model
 from torchbay.engine.optimizers import OptimizerFactory
 from torchbay.engine.worker import Worker
-from torchbay.errors import MisconfigurationException
+from torchbay.errors import CheckpointError, MisconfigurationException
 from torchbay.protocols import Accelerator
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
 from torchbay.strategies.choice import StrategyArgument
-from torchbay.trainer import passes, preflight
+from torchbay.trainer import preflight
 from torchbay.trainer.events import Callback, checked_callbacks
-from torchbay.trainer.loop import Fit, Recipe
-from torchbay.trainer.metrics import StepOutput
-from torchbay.trainer.settings import Settings
+from torchbay.trainer.loop import Fit
+from torchbay.trainer.monitor import checked_name
+from torchbay.trainer.outputs import StepOutput
+from torchbay.trainer.passes import Evaluator
+from torchbay.trainer.paths import checked_path
+from torchbay.trainer.settings import ComputeMetrics, Loader, Pass, Recipe, Settings
 
 M = TypeVar("M", bound=nn.Module)
+O = TypeVar("O", bound=Optimizer)  # noqa: E741 - it pairs with M
 R = TypeVar("R")
 
 
@@ -41,8 +46,14 @@ class Trainer:
     :param sync_batchnorm: Whether batch statistics span all ranks.
     :param checkpoint_dir: Where ``last.pt`` is written: after each epoch, at a limit, on SIGTERM.
     :param checkpoint_every: Also write it after every so many optimizer steps.
-    :param callbacks: Objects with any of the methods of `OnFitStart`, `OnStepEnd`, `OnEpochEnd`.
-    :param progress: Whether to show a bar, where standard error is a terminal.
+    :param callbacks: Objects with any of the methods of `OnFitStart`, `OnStepEnd`,
+        `OnValidationEnd`, `OnEpochEnd` and `OnFitEnd`.
+    :param progress: Whether to show a bar, in a terminal or a notebook.
+    :param validate_every: Also validate after every so many optimizer steps.
+    :param limit_val_batches: The most batches that each device takes in a fit's validation.
+    :param shard: ``True`` splits every loader among the ranks, and ``False`` takes each as that
+        rank's own. By default a loader is split if it starts alike on all ranks.
+    :param sharded_checkpoints: Whether a checkpoint is a folder to which each rank writes its part.
     """
 
     def __init__(
@@ -64,15 +75,23 @@ class Trainer:
         progress: bool = True,
         timeout: float = 1800,
         registry: Registry[Accelerator] | None = None,
+        validate_every: int | None = None,
+        limit_val_batches: int | None = None,
+        shard: bool | None = None,
+        sharded_checkpoints: bool = False,
     ) -> None:
         self._settings = Settings(
-            max_epochs=_optional(whole_number, "max_epochs", max_epochs),
-            max_steps=_optional(whole_number, "max_steps", max_steps),
-            accumulate=whole_number("accumulate_grad_batches", accumulate_grad_batches),
+            max_epochs=_optional(_count, "max_epochs", max_epochs),
+            max_steps=_optional(_count, "max_steps", max_steps),
+            accumulate=_count("accumulate_grad_batches", accumulate_grad_batches),
             max_norm=_optional(positive_number, "gradient_clip_val", gradient_clip_val),
             sync_batchnorm=flag("sync_batchnorm", sync_batchnorm),
+            validate_every=_optional(_count, "validate_every", validate_every),
+            limit_val_batches=_optional(_count, "limit_val_batches", limit_val_batches),
+            shard=_optional(flag, "shard", shard),
             checkpoint=_optional(_last_checkpoint, "checkpoint_dir", checkpoint_dir),
-            checkpoint_every=_optional(whole_number, "checkpoint_every", checkpoint_every),
+            checkpoint_every=_optional(_count, "checkpoint_every", checkpoint_every),
+            sharded_checkpoints=flag("sharded_checkpoints", sharded_checkpoints),
             callbacks=checked_callbacks(callbacks),
             progress=flag("progress", progress),
         )
@@ -85,7 +104,10 @@ class Trainer:
             timeout=timeout,
             registry=registry,
         )
-        self._worker: Worker | None = None
+        #: The run under way in this process.
+        self._current: ModelRun | None = None
+        #: The caller's model, of which that run may train a copy.
+        self._given: nn.Module | None = None
 
     @property
     def accelerator(self) -> Accelerator:
@@ -105,81 +127,147 @@ class Trainer:
     @property
     def device(self) -> torch.device:
         """In a run, this worker's device. Outside one, the first device of this process."""
-        return (self._worker or self._engine).device
+        return self._place.device
 
     @property
     def rank(self) -> int:
         """In a run, this worker's rank. Outside one, torchrun's, or 0."""
-        return (self._worker or self._engine).rank
+        return self._place.rank
 
     @property
     def local_rank(self) -> int:
         """As `rank`, on this machine."""
-        return (self._worker or self._engine).local_rank
+        return self._place.local_rank
 
     @property
     def world_size(self) -> int:
         """In a run, the number of workers. Outside one, the number of devices on all machines."""
-        return (self._worker or self._engine).world_size
+        return self._place.world_size
 
     # Any, in the three methods: a DataLoader does not know the type of its batches.
     def fit(
         self,
         model: M,
-        train_loader: Iterable[object],
-        val_loader: Iterable[object] | None = None,
+        train_loader: Loader,
+        val_loader: Loader | None = None,
         *,
         step: Callable[[M, Any], StepOutput],
-        optimizer: OptimizerFactory[Optimizer],
-        scheduler: Callable[[Optimizer], LRScheduler] | None = None,
-        resume: bool = False,
+        optimizer: OptimizerFactory[O],
+        scheduler: Callable[[O], LRScheduler] | None = None,
+        resume: bool | str | os.PathLike[str] = False,
+        val_step: Callable[[M, Any], StepOutput] | None = None,
+        batch_weight: Callable[[Any], SupportsFloat] | None = None,
+        compute_metrics: ComputeMetrics | None = None,
+        scheduler_interval: Literal["step", "epoch"] = "step",
+        monitor: str = "val/loss",
+        initialize: Callable[[M], object] | None = None,
     ) -> list[dict[str, float]]:
         """Train `model` in place, and return each epoch's means: ``"train/loss"``, ``"val/loss"``.
 
-        ``step(model, batch)`` returns the loss, or a mapping with ``"loss"`` and other scalars,
-        each a mean over the batch. `optimizer` is a factory that takes the parameters, and
-        `scheduler` one that takes the optimizer; it steps after each optimizer step. With
-        `resume`, the fit goes on from ``last.pt`` if there is one.
+        :param train_loader: An iterable of batches, or a function of the `Worker` that returns one.
+        :param val_loader: The same, for validation after each epoch.
+        :param step: ``step(model, batch)`` returns the loss, or a mapping with ``"loss"`` and other
+            scalars, each a mean over the batch.
+        :param optimizer: A factory that takes the parameters.
+        :param scheduler: A factory that takes the optimizer.
+        :param resume: A checkpoint to go on from. ``True`` means ``last.pt``, if there is one.
+        :param val_step: Takes the place of `step` in validation.
+        :param batch_weight: Gives what a batch's loss is a mean over, such as its count of tokens,
+            in place of its samples. It sees the batch on the host.
+        :param compute_metrics: Gets the tensors with a row for each sample that the validation
+            step returned, joined as in `predict`, and returns names and numbers.
+        :param scheduler_interval: Whether the scheduler steps after each optimizer step or epoch.
+        :param monitor: What ``ReduceLROnPlateau`` follows, after each validation.
+        :param initialize: For a model built on the meta device: called once its parts have memory.
+            Without it, such a model must be resumed from a checkpoint.
         """
+        if self._current is not None:
+            raise MisconfigurationException(
+                "fit was called inside a run of the same Trainer. A callback may call only "
+                "evaluate and predict."
+            )
+        validation = None
+        if val_loader is not None:
+            validation = Pass(
+                loader=val_loader,
+                step=step if val_step is None else val_step,
+                batch_weight=batch_weight,
+                compute_metrics=compute_metrics,
+            )
+        elif val_step is not None or compute_metrics is not None:
+            raise preflight.without_validation("val_step" if val_step else "compute_metrics")
+        is_path = isinstance(resume, str | os.PathLike)
         recipe = Recipe(
-            train_loader, val_loader, step, optimizer, scheduler, flag("resume", resume)
+            training=Pass(
+                loader=train_loader,
+                step=step,
+                batch_weight=batch_weight,
+                compute_metrics=compute_metrics,  # Training passes over the rows meant for it.
+            ),
+            validation=validation,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            scheduler_interval=scheduler_interval,
+            monitor=checked_name(monitor),
+            initialize=initialize,
+            resume=checked_path("resume", resume) if is_path else flag("resume", resume),
         )
         settings = self._settings
-        require_module(model)
         preflight.check_fit(settings, model, recipe, is_launching=self.num_devices > 1)
-        return self._run(
+        outcome = self._run(
             model,
             lambda run: Fit(run, settings, recipe).run(),
             changes=[model, *settings.callbacks],
             defers_sigterm=settings.checkpoint is not None,
         )
+        if isinstance(outcome, CheckpointError):
+            raise outcome
+        return outcome
 
     def evaluate(
-        self, model: M, loader: Iterable[object], *, step: Callable[[M, Any], StepOutput]
+        self,
+        model: M,
+        loader: Loader,
+        *,
+        step: Callable[[M, Any], StepOutput],
+        batch_weight: Callable[[Any], SupportsFloat] | None = None,
+        compute_metrics: ComputeMetrics | None = None,
     ) -> dict[str, float]:
-        """The means of what `step` returns, with every sample counted once."""
-        preflight.check_pass(model, loader, step)
+        """The means of what `step` returns, with every sample counted once. Options as for `fit`.
 
-        def job(run: ModelRun) -> dict[str, float]:
-            worker, own = run.worker, run.worker.prepare(run.model).eval()
-            return passes.evaluate(worker, own, passes.prepared(worker, loader), step)
+        A callback may call this and `predict` during a fit, if it does so on every rank.
+        """
+        job = Pass(
+            loader=loader, step=step, batch_weight=batch_weight, compute_metrics=compute_metrics
+        )
+        return self._run_pass(model, job, Evaluator.evaluate)
 
-        return self._run(model, job)
-
-    def predict(
-        self, model: M, loader: Iterable[object], *, step: Callable[[M, Any], object]
-    ) -> Any:
+    def predict(self, model: M, loader: Loader, *, step: Callable[[M, Any], object]) -> Any:
         """What `step` returns, on the host, joined in the order of the data set.
 
         Tensors are joined along their first dimension, also inside tuples and mappings.
         """
-        preflight.check_pass(model, loader, step)
+        return self._run_pass(model, Pass(loader=loader, step=step), Evaluator.predict)
 
-        def job(run: ModelRun) -> object:
-            worker, own = run.worker, run.worker.prepare(run.model).eval()
-            return passes.predict(worker, own, passes.prepared(worker, loader), step)
+    @property
+    def _place(self) -> Worker | ModelEngine:
+        return self._current.worker if self._current else self._engine
 
-        return self._run(model, job)
+    def _run_pass(self, model: nn.Module, job: Pass, go: Callable[[Evaluator, nn.Module], R]) -> R:
+        preflight.check_evaluation(model, job)
+        shard, current = self._settings.shard, self._current
+        if current is None:
+            return self._run(
+                model,
+                lambda run: go(Evaluator(run.worker, job, shard), run.worker.prepare(run.model)),
+            )
+        evaluator = Evaluator(current.worker, job, shard)
+        if model is current.model or model is self._given:
+            return go(evaluator, current.model)
+        # Such as an average of the weights. Preparing it might shard it for good.
+        with borrowed(model):
+            move_model(model, current.worker.device)
+            return go(evaluator, model)
 
     def _run(
         self,
@@ -190,13 +278,13 @@ class Trainer:
         defers_sigterm: bool = False,
     ) -> R:
         def in_worker(run: ModelRun) -> R:
-            self._worker = run.worker
+            self._current, self._given = run, model
             try:
                 if setup := self._engine.hooks.setup:
                     setup(self)
                 return job(run)
             finally:
-                self._worker = None
+                self._current = self._given = None
 
         return self._engine.run(model, in_worker, changes=changes, defers_sigterm=defers_sigterm)
 
@@ -205,7 +293,9 @@ def _optional(check: Callable[[str, object], R], name: str, value: object) -> R 
     return None if value is None else check(name, value)
 
 
+def _count(name: str, value: object) -> int:
+    return whole_number(name, whole_number(name, value), most=sys.maxsize)
+
+
 def _last_checkpoint(name: str, folder: object) -> Path:
-    if not isinstance(folder, str | os.PathLike) or folder == "":
-        raise MisconfigurationException(f"{name}={folder!r}: this must name a folder. Pass a path.")
-    return Path(folder).expanduser().absolute() / "last.pt"
+    return checked_path(name, folder) / "last.pt"

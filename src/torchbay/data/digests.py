@@ -1,0 +1,56 @@
+"""A digest of a batch that is the same in every process."""
+
+import hashlib
+import pickle
+import types
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_MOST_PARTS = 1_000_000
+
+
+def digest(value: object, *, reads_devices: bool = True) -> str | None:
+    """``None`` if the value does not pickle, or has more than a million parts."""
+    hasher = hashlib.sha256()
+    try:
+        _Hasher(types.SimpleNamespace(write=hasher.update), reads_devices).dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError):
+        return None
+    return hasher.hexdigest()
+
+
+class _Hasher(pickle.Pickler):
+    """Plain pickles of equal values differ: in addresses, in sharing, and in the order of sets."""
+
+    def __init__(self, sink: types.SimpleNamespace, reads_devices: bool) -> None:
+        super().__init__(sink, protocol=4)
+        self.fast = True  # No memo, so it does not matter whether equal parts are one object.
+        self._reads_devices, self._parts = reads_devices, 0
+
+    def persistent_id(self, value: object) -> str | None:
+        self._parts += 1
+        if self._parts > _MOST_PARTS:
+            raise pickle.PicklingError("too many parts")
+        if isinstance(value, Tensor):
+            return self._of_tensor(value.detach())
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
+        if isinstance(value, set | frozenset):
+            return str(sorted(str(digest(each)) for each in value))
+        if isinstance(value, type | types.FunctionType):
+            return value.__qualname__
+        return None
+
+    def _of_tensor(self, tensor: Tensor) -> str:
+        if tensor.is_nested:
+            return str([self._of_tensor(each) for each in tensor.unbind()])
+        if not (tensor.is_cpu or self._reads_devices) or tensor.is_meta:
+            return str(tensor.dtype)
+        if tensor.layout != torch.strided:
+            sparse = tensor.cpu().to_sparse().coalesce()
+            return self._of_tensor(sparse.indices()) + self._of_tensor(sparse.values())
+        flat = tensor.cpu().flatten().clone(memory_format=torch.contiguous_format)
+        content = hashlib.sha256(flat.view(torch.uint8).numpy().data).hexdigest()
+        return f"{tensor.dtype}{tuple(tensor.shape)}{content}"

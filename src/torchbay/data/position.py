@@ -1,0 +1,106 @@
+"""A place in an epoch, as a checkpoint holds it, and whether it still fits the data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from torchbay.core.messages import warn
+
+#: Release 0.1.0 wrote only the epoch, the samples done and the ranks, and no version.
+_VERSION = 2
+
+
+@attrs.frozen
+class Outline:
+    """Enough of an epoch's data to notice that it has changed. ``None`` stands for unknown."""
+
+    #: The samples in the data set.
+    length: int | None = None
+    #: A digest of the first indices, or of the first batch.
+    digest: str | None = None
+    #: The samples that the digest covers.
+    covered: int = 0
+
+
+@attrs.frozen
+class Snapshot:
+    """The state of a loader that has ``state_dict``, on one rank."""
+
+    # Any, twice: a state holds whatever its owner put there.
+    state: Any
+    #: The samples that all ranks had had. 0 is between epochs.
+    done: int = 0
+    #: The random numbers that the loader was drawing.
+    rng: dict[str, Any] | None = None
+    #: Whether it drew only for its first batch, as one that shuffles and does not augment.
+    drew_at_start_only: bool = False
+    is_exhausted: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Position:
+    epoch: int
+    #: The samples that all ranks together have had of the epoch.
+    done: int = 0
+    ranks: int
+    #: The seed that ordered this epoch.
+    seed: int
+    #: Whether each rank had data of its own; ``None`` if that was not known.
+    is_split: bool | None = None
+    #: Rank 0's.
+    outline: Outline = Outline()
+    #: One for each rank if the data is split, else one for all. Most loaders have none.
+    snapshots: tuple[Snapshot, ...] = ()
+    #: Whether release 0.1.0 began this epoch, which then has to be ordered and counted as it did.
+    is_legacy: bool = False
+
+    # Any, in both: this is what a checkpoint holds.
+    def as_state(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False) | {
+            "version": _VERSION,
+            "outline": attrs.asdict(self.outline),
+            "snapshots": [attrs.asdict(each, recurse=False) for each in self.snapshots],
+        }
+
+    @classmethod
+    def of_state(cls, state: Mapping[str, Any], seed: int) -> Position:
+        """`seed` is that of this run. It takes over once the saved epoch has been finished."""
+        place = {key: state[key] for key in ("epoch", "done", "ranks")}
+        if "version" not in state:
+            return cls(**place, seed=seed, is_legacy=state["done"] > 0)
+        return cls(
+            **place,
+            seed=state["seed"] if state["done"] else seed,
+            is_split=state["is_split"],
+            outline=Outline(**state["outline"]),
+            snapshots=tuple(Snapshot(**each) for each in state["snapshots"]),
+            is_legacy=state["is_legacy"],
+        )
+
+    def check(self, found: Outline, *, reached: int, is_split: bool, ranks: int) -> None:
+        """Warn unless skipping `reached` samples has skipped just those that were trained on."""
+        saved = self.outline
+        if ranks != self.ranks and (is_split or self.is_split):
+            problem = f"it was split among {self.ranks} rank(s), and now among {ranks}"
+        elif ranks > 1 and self.is_split not in (None, is_split):
+            problem = "it is shared among the ranks in another way"
+        elif None not in (saved.length, found.length) and saved.length != found.length:
+            problem = f"it had {saved.length} samples, and now has {found.length}"
+        elif reached < self.done:
+            problem = f"it now ends after {reached} samples"
+        elif reached > self.done:
+            problem = f"its batches have other sizes, so that {reached} samples are skipped"
+        elif saved.digest and found.digest not in (None, saved.digest):
+            if saved.covered != found.covered:
+                return  # A batch of another size has another digest, whatever the order.
+            problem = "it does not start as it did"
+        else:
+            return
+        warn(
+            f"The checkpoint is {self.done} samples into epoch {self.epoch}, but the loader has "
+            f"changed: {problem}. In this epoch some samples may be left out and others repeated. "
+            "To avoid that, resume with the loader as it was, or from the end of an epoch."
+        )

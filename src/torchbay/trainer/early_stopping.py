@@ -1,0 +1,63 @@
+"""`EarlyStopping`."""
+
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+from torchbay.core.options import positive_number, whole_number
+from torchbay.trainer.events import Event
+from torchbay.trainer.monitor import checked_name, is_due_in_mid_epoch, look_up, sign_of
+
+
+class EarlyStopping:
+    """Stop when `monitor` has not improved by more than `min_delta`, `patience` times in a row.
+
+    It looks after each validation, or for a training metric after each epoch. The model keeps its
+    last weights, not its best. NaN never counts as an improvement.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val/loss",
+        *,
+        patience: int = 3,
+        mode: Literal["min", "max"] = "min",
+        min_delta: float = 0.0,
+    ) -> None:
+        self._monitor, self._sign = checked_name(monitor), sign_of(mode)
+        self._patience = whole_number("patience", patience)
+        self._min_delta = 0.0 if min_delta == 0 else positive_number("min_delta", min_delta)
+        self._best, self._waited = math.inf, 0
+        #: The step of the latest validation in mid-epoch, which the epoch's end may repeat.
+        self._judged_at = -1
+
+    def on_fit_start(self, event: Event) -> None:
+        if event.step == 0:
+            self._best, self._waited, self._judged_at = math.inf, 0, -1
+        elif self._waited >= self._patience:
+            event.request_stop()
+
+    def on_validation_end(self, event: Event) -> None:
+        if is_due_in_mid_epoch(self._monitor, event.metrics):
+            self._judged_at = event.step
+            self._judge(event)
+
+    def on_epoch_end(self, event: Event) -> None:
+        if event.step != self._judged_at:
+            self._judge(event)
+
+    def state_dict(self) -> dict[str, float]:
+        return {"best": self._best, "waited": self._waited, "judged_at": self._judged_at}
+
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
+        self._best, self._waited = state["best"], int(state["waited"])
+        self._judged_at = int(state.get("judged_at", -1))
+
+    def _judge(self, event: Event) -> None:
+        value = self._sign * look_up("EarlyStopping", self._monitor, event.metrics)
+        if value < self._best - self._min_delta:
+            self._best, self._waited = value, 0
+        else:
+            self._waited += 1
+        if self._waited >= self._patience:
+            event.request_stop()

@@ -1,0 +1,41 @@
+"""Watching one metric, for early stopping, the best checkpoint and a plateau scheduler."""
+
+from collections.abc import Mapping
+
+from torchbay.core.messages import did_you_mean, short_repr
+from torchbay.errors import MisconfigurationException
+
+
+def checked_name(monitor: object) -> str:
+    if not isinstance(monitor, str):
+        raise MisconfigurationException(
+            f"monitor={short_repr(monitor)}: this must be a metric's name, such as 'val/loss'."
+        )
+    return monitor
+
+
+def sign_of(mode: object) -> int:
+    """The factor that makes a lower value the better one."""
+    if not isinstance(mode, str) or mode not in ("min", "max"):
+        raise MisconfigurationException(f"mode={short_repr(mode)} is unknown. Pass 'min' or 'max'.")
+    return 1 if mode == "min" else -1
+
+
+def is_from_training(name: str) -> bool:
+    """Such a mean is only known at the end of an epoch."""
+    return name.startswith("train/")
+
+
+def is_due_in_mid_epoch(monitor: str, metrics: Mapping[str, float]) -> bool:
+    """Whether a validation's metrics are to be judged now, and not at the end of the epoch."""
+    return not is_from_training(monitor) and not any(map(is_from_training, metrics))
+
+
+def look_up(watcher: str, monitor: str, metrics: Mapping[str, float]) -> float:
+    if monitor not in metrics:
+        raise MisconfigurationException(
+            f"{watcher} watches {short_repr(monitor)}, which this fit does not report."
+            f"{did_you_mean(monitor, metrics)} Pass a validation loader, or watch one of: "
+            f"{', '.join(metrics)}."
+        )
+    return metrics[monitor]

@@ -1,0 +1,69 @@
+"""When a learning rate scheduler steps."""
+
+import warnings
+from collections.abc import Mapping
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from torchbay.core.messages import short_repr
+from torchbay.errors import ContractError
+from torchbay.trainer.monitor import is_from_training, look_up
+from torchbay.trainer.settings import Recipe
+
+
+class Schedule:
+    """Each method is called at its moment, and steps the scheduler if that is when it is due."""
+
+    def __init__(self, recipe: Recipe, optimizer: Optimizer) -> None:
+        self.scheduler = recipe.scheduler and _checked(recipe.scheduler(optimizer))
+        self._monitor = recipe.monitor
+        is_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
+        self._plateau = self.scheduler if isinstance(self.scheduler, ReduceLROnPlateau) else None
+        self._interval = recipe.scheduler_interval if self.scheduler and not is_plateau else None
+        self._has_stepped = False
+        if is_plateau and recipe.validation is None and not is_from_training(self._monitor):
+            raise ContractError(
+                "ReduceLROnPlateau cannot step with no argument. It follows "
+                f"monitor={self._monitor!r}, which needs a validation loader. Pass one, or pass "
+                "monitor='train/loss'."
+            )
+
+    def after_step(self) -> None:
+        if self._interval == "step":
+            self._advance()
+
+    def after_validation(self, metrics: Mapping[str, float]) -> None:
+        if not is_from_training(self._monitor):
+            self._follow(metrics)
+
+    def after_epoch(self, metrics: Mapping[str, float]) -> None:
+        if self._interval == "epoch":
+            self._advance()
+        elif is_from_training(self._monitor):
+            self._follow(metrics)
+
+    def _follow(self, metrics: Mapping[str, float]) -> None:
+        if self._plateau:
+            self._plateau.step(look_up("ReduceLROnPlateau", self._monitor, metrics))
+
+    def _advance(self) -> None:
+        if self.scheduler is None:
+            return
+        if self._has_stepped:
+            self.scheduler.step()
+            return
+        self._has_stepped = True
+        # Loss scaling often skips the first step, which torch takes for calls in the wrong order.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+            self.scheduler.step()
+
+
+def _checked(scheduler: object) -> LRScheduler:
+    if not isinstance(scheduler, LRScheduler):
+        raise ContractError(
+            f"The scheduler factory returned {short_repr(scheduler)}, but it must return one of "
+            "torch's schedulers, as in lambda optimizer: StepLR(optimizer, 100)."
+        )
+    return scheduler
