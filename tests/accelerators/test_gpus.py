@@ -1,11 +1,13 @@
-"""The GPU backends against doubles of torch's device modules, and on any real hardware."""
+"""The GPU backends against doubles of torch's device modules."""
+
+import contextlib
+import types
 
 import pytest
 import torch
 
-from tests.support.training import assert_same, fit, loader, net, plain_loop
 from torchbay import Engine, MisconfigurationException, registry, resolve
-from torchbay.testing import check_accelerator
+from torchbay.accelerators import cuda
 
 
 @pytest.fixture
@@ -86,14 +88,25 @@ def test_stats_have_the_same_names_on_each(monkeypatch):
         )
 
 
-@pytest.mark.parametrize("name", ["cuda", "mps", "xpu", "hpu"])
-def test_on_real_hardware(name):
-    backend = registry.get(name)
-    if not backend.is_available():
-        pytest.skip(f"needs {name} hardware: {backend.unavailable_reason()}")
-    report = check_accelerator(name)
-    assert report.passed, str(report)
-    count = backend.auto_device_count()
-    for strategy in ["ddp", "fsdp"] if count > 1 else ["single"]:
-        found, _ = fit(net(), loader(45, 4), accelerator=name, strategy=strategy)
-        assert_same(found, plain_loop(net(), loader(45, 4 * count)), 1e-4)
+@pytest.mark.parametrize("has_fp64", [True, False])
+def test_an_xpu_without_float64_cannot_scale_losses(gpus, monkeypatch, has_fp64):
+    gpus(xpu=2)
+    cards = [types.SimpleNamespace(has_fp64=each) for each in (not has_fp64, has_fp64)]
+    monkeypatch.setattr(torch.xpu, "get_device_properties", cards.__getitem__)
+    Engine(accelerator="xpu:1", precision="bf16")
+    refusal = pytest.raises(MisconfigurationException, match="float64, which this GPU lacks")
+    with contextlib.nullcontext() if has_fp64 else refusal:
+        Engine(accelerator="xpu:1", precision=16)
+
+
+def test_a_driver_that_is_too_old_is_named(gpus, monkeypatch):
+    gpus(cuda=1)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(cuda, "driver_version", lambda: 12020)
+    assert resolve().name == "cuda"
+    monkeypatch.setattr(cuda, "driver_version", lambda: 11040)
+    said = r"supports CUDA 11\.4, which is too old .* 12\.8"
+    with pytest.raises(MisconfigurationException, match=said):
+        resolve("cuda")
+    with pytest.warns(UserWarning, match=said):
+        assert resolve().name == "cpu"

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.sdks import install_double
 from torchbay import Engine, MisconfigurationException, registry, resolve
-from torchbay.accelerators import tpu_chips
+from torchbay.accelerators import tpu_chips, xla
 
 HPU = torch.device("hpu", 0)
 
@@ -57,6 +57,15 @@ def test_the_first_gaudi_has_no_float16(gaudi):
         Engine(accelerator="hpu", precision=16)
 
 
+def test_gaudi_is_asked_for_its_name_only_once_the_worker_has_its_card(gaudi):
+    gaudi.hpu.is_initialized.return_value = False
+    gaudi.hpu.get_device_name.return_value = "GAUDI"
+    engine = Engine(accelerator="hpu", devices=1, precision=16)
+    gaudi.hpu.get_device_name.assert_not_called()
+    with pytest.raises(MisconfigurationException, match="the first Gaudi has no float16"):
+        engine.spawn(pytest.fail)
+
+
 def test_an_sdk_that_fails_to_import_gives_its_reason(tmp_path, monkeypatch):
     (tmp_path / "poptorch.py").write_text("assert False, 'built for torch 2.0.1'")
     monkeypatch.syspath_prepend(tmp_path)
@@ -84,3 +93,15 @@ def test_tpus_are_counted_on_the_bus_without_torch_xla(tmp_path, monkeypatch, mo
     assert tpu_chips.count_tpu_devices() == devices
     reason = registry.get("tpu").unavailable_reason()
     assert ("PJRT_DEVICE='CPU'" if devices else "no TPU chip") in reason
+
+
+def test_chips_that_are_passed_over_are_named(monkeypatch):
+    monkeypatch.setattr(tpu_chips, "devices_per_chip", lambda: [1] * 4)
+    monkeypatch.setattr(xla, "is_installed", lambda package: package == "torch_xla")
+    monkeypatch.setitem(sys.modules, "torch_xla", None)  # Any import of it now fails.
+    assert resolve().name == "cpu"  # PJRT_DEVICE asks for that.
+    monkeypatch.delenv("PJRT_DEVICE")
+    with pytest.warns(UserWarning, match="TPU chips: libtpu is not installed.*`tpu` extra"):
+        assert resolve().name == "cpu"
+    with pytest.raises(MisconfigurationException, match="libtpu"):
+        resolve("xla")

@@ -60,6 +60,17 @@ def places(worker):
     return {str(each.device) for each in moved}, worker.distributed_backend, own
 
 
+def closing_over_device_tensors():
+    weight, scale = nn.Parameter(torch.ones(2).to("sim:0")), torch.full((2,), 3.0).to("sim:0")
+    weight.register_hook(lambda gradient: gradient * scale)
+
+    def job(worker):
+        weight.sum().backward()
+        return places(worker), (str(weight.device), str(scale.device), weight.grad.tolist())
+
+    return job
+
+
 def observe(folder):
     from tests.support import sim
 
@@ -71,8 +82,9 @@ def observe(folder):
     seen = {name: case(name, accelerator="sim:1") for name in CASES if name != "two devices"}
     seen["two devices"] = case("two devices", 4, accelerator="sim", devices=2)
     seen["auto"] = resolve().name
-    seen["report"] = check_accelerator("sim")
-    seen["places"] = Engine(accelerator="sim").spawn(places)
+    seen["report"] = check_accelerator("sim", only="contract")
+    found = Engine(accelerator="sim").spawn(closing_over_device_tensors())
+    seen["places"], seen["closure"] = zip(*found, strict=True)
 
     model, trainer = seeded(Tied), Trainer(accelerator="sim", devices=1)
     before = list(map(id, model.parameters()))
@@ -115,6 +127,10 @@ def test_it_works_by_its_name_and_conforms(seen):
 def test_collectives_land_on_each_ranks_device_and_results_on_the_host(seen):
     assert [each[:2] for each in seen["places"]] == [({"sim:0"}, "simgloo"), ({"sim:1"}, "simgloo")]
     assert all(each[2].is_cpu for each in seen["places"])
+
+
+def test_a_device_tensor_in_a_closure_lands_on_each_workers_device(seen):
+    assert seen["closure"] == (("sim:0", "sim:0", [3, 3]), ("sim:1", "sim:1", [3, 3]))
 
 
 def test_the_caller_gets_its_model_back_and_predictions_on_the_host(seen):

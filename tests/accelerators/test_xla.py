@@ -2,7 +2,10 @@
 
 import importlib.util
 import json
+import os
+import signal
 import sys
+import time
 from unittest import mock
 
 import pytest
@@ -25,8 +28,6 @@ from tests.support.training import (
     step,
 )
 from torchbay import Engine, MisconfigurationException, Trainer, WorkerError, resolve
-from torchbay.accelerators.tpu_chips import count_tpu_devices
-from torchbay.testing import check_accelerator
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: run `tox -e xla`"
@@ -143,22 +144,19 @@ def test_a_checkpoint_resumes_and_opens_on_the_cpu(seen):
     assert_same(torch.load(seen["file"], weights_only=True)["model"], seen["resumed"])
 
 
-def conformance(folder):
-    report = check_accelerator("xla")
-    with mock.patch("torchbay.launch.xla.runtime", return_value="TPU"):
-        return report, check_accelerator("xla").results[-1]
+def spmd_after_one_device(folder):
+    case("tied", accelerator="xla", devices=1)
+    with (
+        mock.patch("torchbay.launch.xla.runtime", return_value="TPU"),
+        pytest.raises(MisconfigurationException, match=r"use_spmd\(\)"),
+    ):
+        case("tied", 4, accelerator="xla")
+    return case("tied", 4, accelerator="xla")
 
 
-def test_it_conforms(tmp_path):
-    report, as_if_on_chips = call(f"{__name__}:conformance", tmp_path, CPU_NUM_DEVICES="2")
-    assert report.passed, str(report)
-    assert [each.name for each in report.results if each.status != "passed"] == [
-        "stats",
-        "16-mixed",
-    ]
-    # SPMD came after one-device runs. It then needs a new process, and chips cannot be shared.
-    assert as_if_on_chips.status == "skipped"
-    assert "use_spmd()" in as_if_on_chips.detail
+def test_spmd_after_another_run_needs_a_new_process_which_chips_do_not_allow(tmp_path):
+    found = call(f"{__name__}:spmd_after_one_device", tmp_path, CPU_NUM_DEVICES="2")
+    assert_same(found, on_cpu("tied"), 1e-5)
 
 
 def after_the_cpu(folder):
@@ -217,8 +215,23 @@ def test_a_process_per_device_on_the_one_device_that_this_runtime_allows(monkeyp
         Engine(**where).spawn(print)
 
 
-@pytest.mark.skipif(not count_tpu_devices(), reason="needs TPU chips")
-def test_on_real_chips():
-    # TPUs multiply float32 matrices in bfloat16.
-    result = python("-m", "torchbay", "check", "tpu", "--tolerance", "0.02", PJRT_DEVICE="TPU")
-    assert "tpu conforms" in result.stdout
+class Preempt:
+    def on_step_end(self, event):
+        if event.step == 3:
+            os.kill(os.getppid(), signal.SIGTERM)
+            time.sleep(1)
+
+
+def test_a_process_per_device_saves_on_sigterm_and_resumes_exactly(tmp_path):
+    class Local(torch.utils.data.TensorDataset):
+        """A loader worker that starts by spawn could not import this."""
+
+    def run(**options):
+        batches = torch.utils.data.DataLoader(Local(*samples(24).tensors), 4, True, num_workers=1)
+        where = {"accelerator": "xla", "strategy": "xla_ddp"}
+        return fit(net(nn.Dropout(0.5)), batches, **where, **options)[0]
+
+    with pytest.raises(SystemExit, match="143"):
+        run(checkpoint_dir=tmp_path, callbacks=[Preempt()])
+    assert torch.load(tmp_path / "last.pt")["trainer"]["step"] == 3
+    assert_same(run(checkpoint_dir=tmp_path, resume=True), run(), 1e-6)

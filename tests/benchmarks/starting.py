@@ -1,6 +1,7 @@
-"""Whole processes: importing, and getting two of them to their first step."""
+"""Whole processes: importing, getting two to their first step, and what their data costs."""
 
 import functools
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -45,8 +46,42 @@ def to_first_step(name):
     return max(first, second) - started
 
 
+DATA_BYTES = 10**9
+
+# Both workers read all the data. PSS counts a shared page once in the sum over processes.
+_SHARING = """
+import os, sys, numpy, psutil, torch, torchbay
+
+def read(worker, tensor, array, batches):
+    tensor.sum(), array.sum(), [each.sum() for each in batches]
+    worker.barrier()
+    own, caller = psutil.Process().memory_full_info(), psutil.Process().parent().memory_full_info()
+    worker.barrier()
+    return own.uss, own.pss, caller.pss
+
+third = int(sys.argv[1]) // 12
+data = torch.ones(third), numpy.ones(third, "f4"), [torch.ones(third // 5000) for _ in range(5000)]
+before = psutil.Process().memory_full_info().pss
+private, shares, callers = zip(*torchbay.Engine(accelerator="cpu", devices=2).spawn(read, *data))
+print(max(private), sum(shares) + max(callers) - before)
+"""
+
+
+def growth_with_data(rounds):
+    """What the data adds to a launch: to a worker's private memory, and to the whole job's."""
+    figures = {"the data": [], "a worker's private memory": [], "the whole job": []}
+    for _ in range(rounds):
+        empty, full = (python("-c", _SHARING, size).stdout.split() for size in (0, DATA_BYTES))
+        growth = [int(large) - int(small) for small, large in zip(empty, full, strict=True)]
+        for each, figure in zip(figures.values(), [DATA_BYTES, *growth], strict=True):
+            each.append(figure)
+    return figures
+
+
 def measure():
     imports = {name: timed(python, "-c", source) for name, source in IMPORTS.items()}
     yield from ratios("Import", interleaved(imports, 7), "ms", 1e3)
     starts = {name: functools.partial(to_first_step, name) for name in FIRST_STEPS}
     yield from ratios("Start to first step, two processes", interleaved(starts, 5), "ms", 1e3)
+    if sys.platform == "linux":  # Only Linux reports PSS.
+        yield from ratios("Memory added by launching two workers", growth_with_data(3), "MB", 1e-6)

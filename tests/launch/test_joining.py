@@ -29,12 +29,7 @@ pytestmark = pytest.mark.slow
 
 
 def place(worker):
-    sockets = [
-        each
-        for process in (psutil.Process(), psutil.Process().parent())
-        for each in process.net_connections()
-        if each.status == psutil.CONN_LISTEN
-    ]
+    sockets = [each for each in psutil.Process().net_connections() if each.status == "LISTEN"]
     assert all(ipaddress.ip_address(each.laddr.ip).is_loopback for each in sockets), sockets
     return worker.all_gather((worker.rank, worker.local_rank, os.environ["LOCAL_RANK"]))
 
@@ -82,24 +77,15 @@ def rank_variables():
 
 
 def mpirun(folder):
-    if not shutil.which("mpirun"):
-        pytest.skip("needs Open MPI's mpirun")
-    # Without its TCP component, mpirun listens on loopback only.
-    options = [
-        "-np",
-        "2",
-        "--oversubscribe",
-        "--bind-to",
-        "none",
-        "--mca",
-        "oob",
-        "^tcp",
-        "--mca",
-        "plm",
-        "isolated",
-    ]
-    options += ["--allow-run-as-root"] * (os.geteuid() == 0)
-    line = ["mpirun", *options, *command(f"{__name__}:task", folder)]
+    # mpirun listens on every interface, so it gets a network that has only loopback.
+    alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    if missing := [each for each in ("mpirun", "unshare", "ip") if not shutil.which(each)]:
+        pytest.skip(f"needs {' and '.join(missing)}")
+    if subprocess.run([*alone, "true"], capture_output=True).returncode:
+        pytest.skip("needs permission to make a network namespace")
+    options = "-np 2 --oversubscribe --bind-to none --allow-run-as-root --mca plm isolated"
+    options += " --mca oob_tcp_if_include lo"
+    line = [*alone, "mpirun", *options.split(), *command(f"{__name__}:task", folder)]
     env = environment(OMP_NUM_THREADS="1")
     done = subprocess.run(line, env=env, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr

@@ -52,7 +52,7 @@ def environment(**extra):
     return os.environ | LOOPBACK | {"PYTHONPATH": os.pathsep.join(paths)} | extra
 
 
-def python(*arguments, check=True, cwd=None, stdin=None, **env):
+def python(*arguments, check=True, cwd=None, stdin=None, timeout=400, **env):
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=environment(**env),
@@ -60,7 +60,7 @@ def python(*arguments, check=True, cwd=None, stdin=None, **env):
         input=stdin,
         capture_output=True,
         text=True,
-        timeout=400,
+        timeout=timeout,
     )
     assert result.returncode == 0 or not check, result.stdout + result.stderr
     return result
