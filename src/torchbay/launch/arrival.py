@@ -11,6 +11,7 @@ import attrs
 import torch
 
 from torchbay.launch import module_state, pickling, tensors
+from torchbay.launch.left_behind import default_device
 from torchbay.launch.module_state import Variable
 from torchbay.launch.output import OutputSetup
 from torchbay.launch.pickling import Packer, Parcel
@@ -41,10 +42,7 @@ def prepare(
         packer.add(value)
     shared = module_state.shared_with(packer, list(sources))
     packer.add(shared)
-    # torch.get_default_device() would start the device's runtime.
-    mode = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)  # noqa: SLF001
-    device = str(mode.device) if mode else "cpu"
-    delivery = Delivery(imports, sources, OutputSetup.current(), device, packer.finish())
+    delivery = Delivery(imports, sources, OutputSetup.current(), default_device(), packer.finish())
     return delivery, module_state.Answers(arena, shared)
 
 

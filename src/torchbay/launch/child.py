@@ -77,10 +77,9 @@ class Failure:
 
 
 def main(descriptor: int) -> None:
-    parent = Connection(descriptor)
+    parent, caller = Connection(descriptor), os.getppid()
     try:
         args: WorkerArgs = parent.recv()
-        packed = parent.recv_bytes()
     except (EOFError, OSError):
         sys.exit(1)  # The parent has gone, so there is nobody to tell.
     for each in (descriptor, args.lifeline, args.arena):
@@ -97,7 +96,8 @@ def main(descriptor: int) -> None:
             # The parent is about to interrupt all workers, and this one must reach its teardown.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             _flush()
-            parent.send(Failure.of(args.rank, error))
+            with contextlib.suppress(ConnectionError):  # The parent has gone.
+                parent.send(Failure.of(args.rank, error))
 
     try:
         # Imports make a great many objects that never die, and scanning them slows the start.
@@ -108,6 +108,7 @@ def main(descriptor: int) -> None:
         relay = WorkerEnd(args.relay, Path(args.folder, f"relay-{args.rank}"))
         receiver = Receiver(relay, args.arena)
         child = Child(args.rank, args.folder, report, receiver.settle_on)
+        packed = parent.recv_bytes()
         while packed:
             task = receiver.unpack(pickle.loads(packed))
             del packed
@@ -120,6 +121,8 @@ def main(descriptor: int) -> None:
     except BaseException as error:  # noqa: BLE001 - it is sent to the parent, which raises it
         report(error)
         _flush()
+        if os.getppid() != caller:  # Its death is the cause, and the folder is still there.
+            _end_with_parent(args)
         os._exit(1)  # An orderly exit could wait for ever on a collective.
 
 

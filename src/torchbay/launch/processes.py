@@ -29,6 +29,7 @@ from torchbay.errors import MisconfigurationException, WorkerError
 from torchbay.launch import arrival, module_state, pickling
 from torchbay.launch.child import Child, Failure, WorkerArgs
 from torchbay.launch.config import LaunchConfig
+from torchbay.launch.left_behind import warn_of_left_behind
 from torchbay.launch.memory import open_arena
 from torchbay.launch.output import Outlet
 from torchbay.launch.relay import CallerEnd
@@ -99,10 +100,18 @@ class Pool:
         self.close()
 
     def send(self, what: str, task: Callable[[Child], object], first: object = None) -> None:
-        delivery, self._answers = arrival.prepare(what, first, task, self._imports, self._arena)
+        is_first = not self._workers
+        if is_first:
+            self._start()  # They import torch meanwhile.
+        try:
+            delivery, self._answers = arrival.prepare(what, first, task, self._imports, self._arena)
+            if is_first:
+                warn_of_left_behind()
+        except BaseException:
+            for worker in self._workers if is_first else ():
+                worker.kill()  # It has nothing to clean up.
+            raise
         packed = pickle.dumps(delivery)
-        if not self._workers:
-            self._start()
         for worker in self._workers:
             worker.result = None
             with contextlib.suppress(ConnectionError):  # It has died, which `look` reports.

@@ -5,38 +5,22 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import attrs
 import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
-
-@attrs.frozen
-class Switch:
-    name: str
-    # Any: each switch has a type of its own.
-    read: Callable[[], Any]
-    write: Callable[[Any], object]
-
-
-def _find(path: str) -> Any:
-    return functools.reduce(getattr, path.split("."), torch)
-
-
-def _attribute(path: str) -> Switch:
-    holder, _, name = path.rpartition(".")
-    return Switch(path, lambda: _find(path), lambda value: setattr(_find(holder), name, value))
-
-
-def _functions(setter: str, getter: str | None = None) -> Switch:
-    return Switch(setter, lambda: _find(getter or setter)(), lambda value: _find(setter)(value))
+from torchbay.accelerators.switches import (
+    DEVICE_SWITCHES,
+    Switch,
+    attribute_switch,
+    function_switch,
+)
 
 
 def _hooks(module: str, name: str) -> Switch:
@@ -60,88 +44,21 @@ def _config(module: str) -> Switch:
     )
 
 
-def _reduction(kind: str) -> Switch:
-    plain = _attribute(f"backends.cuda.matmul.allow_{kind}_reduced_precision_reduction")
-    name = f"{plain.name}_split_k"
-    return Switch(name, lambda: (plain.read(), _find(name)), plain.write)
-
-
-def _autocast(kind: str) -> Switch:
-    def write(dtype: torch.dtype | None) -> None:
-        torch.set_autocast_enabled(kind, dtype is not None)
-        torch.set_autocast_dtype(kind, dtype or torch.get_autocast_dtype(kind))
-
-    def read() -> torch.dtype | None:
-        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-
-    return Switch(f"autocast.{kind}", read, write)
-
-
 def _raise_next_hook_id(least: int) -> None:
     RemovableHandle.next_id = max(RemovableHandle.next_id, least)
 
 
 _SMALLEST = sys.float_info.min
 
-#: In the order of setting: a switch that overwrites others comes before them.
 SWITCHES = [
-    _functions("set_default_dtype", "get_default_dtype"),
-    _functions("set_float32_matmul_precision", "get_float32_matmul_precision"),
-    *(
-        _attribute(f"backends.{each}")
-        for each in (
-            "cuda.matmul.allow_tf32",
-            "cudnn.allow_tf32",
-            "mkldnn.allow_tf32",
-            "fp32_precision",
-            "cudnn.fp32_precision",
-            "mkldnn.fp32_precision",
-            "cuda.matmul.fp32_precision",
-            "cudnn.conv.fp32_precision",
-            "cudnn.rnn.fp32_precision",
-            "mkldnn.matmul.fp32_precision",
-            "mkldnn.conv.fp32_precision",
-            "mkldnn.rnn.fp32_precision",
-            "cuda.matmul.allow_fp16_accumulation",
-            "cuda.matmul.allow_fp16_reduced_precision_reduction",
-            "cuda.matmul.allow_bf16_reduced_precision_reduction",
-            "cudnn.enabled",
-            "cudnn.benchmark",
-            "cudnn.benchmark_limit",
-            "cudnn.deterministic",
-            "cudnn.depthwise_kernel",
-            "miopen.immediate",
-            "mkldnn.enabled",
-            "mkldnn.deterministic",
-            "opt_einsum.enabled",
-            "opt_einsum.strategy",
-            "python_native.cutedsl.enabled",
-            "python_native.triton.enabled",
-            "quantized.engine",
-        )
-    ),
-    _reduction("fp16"),
-    _reduction("bf16"),
-    *(
-        _functions(f"backends.cuda.enable_{each}_sdp", f"backends.cuda.{each}_sdp_enabled")
-        for each in ("flash", "mem_efficient", "math", "cudnn")
-    ),
-    _functions(
-        "backends.cuda.allow_fp16_bf16_reduction_math_sdp",
-        "backends.cuda.fp16_bf16_reduction_math_sdp_allowed",
-    ),
-    *(
-        _functions(f"backends.cuda.preferred_{each}_library")
-        for each in ("linalg", "blas", "rocm_fa")
-    ),
-    _functions("backends.mha.set_fastpath_enabled", "backends.mha.get_fastpath_enabled"),
-    _functions("backends.nnpack.set_flags", "_C._get_nnpack_enabled"),
-    _functions("set_deterministic_debug_mode", "get_deterministic_debug_mode"),
-    _attribute("utils.deterministic.fill_uninitialized_memory"),
-    _functions("set_warn_always", "is_warn_always_enabled"),
-    _functions("set_grad_enabled", "is_grad_enabled"),
-    _functions("autograd.set_multithreading_enabled", "_C._is_multithreading_enabled"),
-    _functions("multiprocessing.set_sharing_strategy", "multiprocessing.get_sharing_strategy"),
+    *DEVICE_SWITCHES,
+    function_switch("set_default_dtype", "get_default_dtype"),
+    function_switch("set_deterministic_debug_mode", "get_deterministic_debug_mode"),
+    attribute_switch("utils.deterministic.fill_uninitialized_memory"),
+    function_switch("set_warn_always", "is_warn_always_enabled"),
+    function_switch("set_grad_enabled", "is_grad_enabled"),
+    function_switch("autograd.set_multithreading_enabled", "_C._is_multithreading_enabled"),
+    function_switch("multiprocessing.set_sharing_strategy", "multiprocessing.get_sharing_strategy"),
     Switch(
         "autograd.set_detect_anomaly",
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
@@ -153,7 +70,6 @@ SWITCHES = [
         lambda: dict(vars(torch._tensor_str.PRINT_OPTS)),
         vars(torch._tensor_str.PRINT_OPTS).update,
     ),
-    *map(_autocast, ("cpu", "cuda", "xpu", "mps")),
     *(
         _hooks("torch.nn.modules.module", f"_global_{each}")
         for each in (
@@ -168,7 +84,7 @@ SWITCHES = [
             "parameter_registration_hooks",
         )
     ),
-    _attribute("nn.modules.module._global_is_full_backward_hook"),
+    attribute_switch("nn.modules.module._global_is_full_backward_hook"),
     _hooks("torch.optim.optimizer", "_global_optimizer_pre_hooks"),
     _hooks("torch.optim.optimizer", "_global_optimizer_post_hooks"),
     # Or a hook that the worker adds would take the key of one that it was given.
