@@ -8,6 +8,7 @@ import warnings
 
 import accelerate
 import ignite.engine
+import ignite.metrics
 import lightning
 import torch
 
@@ -18,6 +19,8 @@ from torchbay import Engine, Trainer
 
 STEPS = 1000
 ROUNDS = 61
+#: For each further kind of loader.
+FEWER_ROUNDS = 21
 
 
 def plain(batches):
@@ -54,7 +57,10 @@ def with_bar(batches, terminal):
 def with_ignite(batches):
     model = mlp()
     loss = torch.nn.functional.cross_entropy
-    ignite.engine.create_supervised_trainer(model, sgd(model.parameters()), loss).run(batches)
+    trainer = ignite.engine.create_supervised_trainer(model, sgd(model.parameters()), loss)
+    # The Trainer keeps a mean of the loss too.
+    ignite.metrics.RunningAverage(output_transform=lambda loss: loss).attach(trainer, "loss")
+    trainer.run(batches, epoch_length=STEPS)
 
 
 class Module(lightning.LightningModule):
@@ -129,3 +135,18 @@ def measure():
         }
         figures = interleaved(contenders, ROUNDS)
     yield from ratios("Step, one process", figures, "µs", 1e6 / STEPS)
+    for kind, make in problem.loaders(batches).items():
+        if kind != "list":
+            yield from _on_loader(kind, make)
+
+
+def _on_loader(kind, make):
+    runs = {
+        "plain loop": plain,
+        "torchbay Worker": with_worker,
+        "torchbay Trainer": with_trainer,
+        "Ignite": with_ignite,
+        "Fabric": with_fabric,
+    }
+    contenders = {name: timed(lambda run: run(make()), run) for name, run in runs.items()}
+    return ratios(f"Step, {kind}", interleaved(contenders, FEWER_ROUNDS), "µs", 1e6 / STEPS)

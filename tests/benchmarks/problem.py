@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 
 def mlp():
@@ -12,6 +13,27 @@ def mlp():
 
 def make_batches(count):
     return [(torch.randn(32, 64), torch.randint(10, (32,))) for _ in range(count)]
+
+
+class Stream(IterableDataset):
+    def __init__(self, items):
+        self._items = items
+
+    def __iter__(self):
+        return iter(self._items)
+
+
+def loaders(batches):
+    """By kind, a function that makes a loader of these batches."""
+    samples = TensorDataset(*map(torch.cat, zip(*batches, strict=True)))
+    rows, size = list(zip(*samples.tensors, strict=True)), len(batches[0][0])
+    return {
+        "list": lambda: batches,
+        "generator": lambda: (batch for batch in batches),
+        "DataLoader": lambda: DataLoader(rows, size, shuffle=True),
+        "DataLoader of a stream": lambda: DataLoader(Stream(rows), size),
+        "DataLoader(batch_size=None)": lambda: DataLoader(batches, batch_size=None),
+    }
 
 
 def sgd(parameters):

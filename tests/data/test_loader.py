@@ -170,7 +170,11 @@ def draws():
     return random.random(), random.gauss(0, 1), np.random.randn(), torch.rand(1).item()
 
 
-def test_a_stream_and_the_steps_between_do_not_disturb_each_other():
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_a_stream_and_the_steps_between_do_not_disturb_each_other(monkeypatch, in_memory):
+    if not in_memory:
+        monkeypatch.setattr("torchbay.data.isolation._python_memory", lambda: None)
+
     def job(worker, reads, steps):
         loader = iter(worker.prepare_loader(draws() for _ in range(5)))
         both = [(next(loader) if reads else None, draws() if steps else None) for _ in range(5)]

@@ -32,6 +32,7 @@ class Mover(Protocol):
 def mover(device: torch.device, *, pinned: bool = False) -> Mover:
     """A function that moves a batch to `device`."""
     has_float64 = functools.cache(lambda: _has_float64(device))
+    to_host = device.type == "cpu"
 
     def move_tensor(tensor: Tensor) -> Tensor:
         if tensor.device == device:
@@ -52,16 +53,17 @@ def mover(device: torch.device, *, pinned: bool = False) -> Mover:
 
     # Any: the result has the argument's type, which a branch for each type cannot show.
     def move(batch: Any) -> Any:
-        # This runs on every step, and torch's tree_map is far slower. Most batches are flat.
+        # This runs on every step, and torch's tree_map is far slower. A flat batch that is in
+        # place needs only a new container.
         kind = type(batch)
-        if kind is tuple or kind is list:
-            moved = []
-            for part in batch:
-                if type(part) is not Tensor:
+        if kind is tuple or kind is list or kind is dict:
+            for part in batch.values() if kind is dict else batch:
+                if type(part) is not Tensor or not (
+                    part.is_cpu if to_host else part.device == device
+                ):
                     break
-                moved.append(part if part.device == device else move_tensor(part))
             else:
-                return kind(moved)
+                return kind(batch)
         return _map_tensors(batch, move_tensor, "to", move_object)
 
     return move

@@ -1,7 +1,8 @@
 """Host random numbers that are a loader's own, and are swapped in while it reads a batch.
 
-The libraries' own functions take about 270 µs to swap Python's and NumPy's states in and out,
-because they convert 624 words one at a time. Copying the generators' memory takes about 5 µs.
+The libraries' own functions convert Python's and NumPy's 624 words one at a time, which takes
+longer than a small training step. So we copy the generators' memory, once we have seen that it
+holds just what those functions report, and otherwise use the functions.
 Reading ahead would spread that cost too, but would change what a generator yields if it looks at
 the model or refills one tensor.
 """
@@ -13,21 +14,21 @@ import random
 import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from torchbay.data.rng import seed_host
+from torchbay.data.rng import host_state, seed_host, set_host_state
 
 T = TypeVar("T")
 
-#: Installs a state and returns the one that it replaced. Given ``None``, it only reads.
-#: Any: each library has a shape of its own for its state.
-_Exchange: TypeAlias = Callable[[Any], Any]
-
 _WORDS = 624
 _NO_WORDS = [0] * _WORDS
+
+# Any, twice: the stubs lack Python's hidden instance, and in some releases NumPy's functions.
+_PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
+_NUMPY: Any = np.random
 
 
 class IsolatedRng:
@@ -39,24 +40,18 @@ class IsolatedRng:
 
     def __init__(self, seed: int, generators: Sequence[torch.Generator] = ()) -> None:
         self._seed = seed
-        self._generators = list({id(each): each for each in generators}.values())
-        of_torch = map(_torch_exchange, [torch.default_generator, *self._generators])
-        self._exchanges = [_python_exchange(), _numpy_exchange(), *of_torch]
-        self._set_aside = [exchange(None) for exchange in self._exchanges]
-        with self:
-            self.reseed()
+        self._generators = list(dict.fromkeys([torch.default_generator, *generators]))
+        #: Enters the context, or leaves it.
+        self.swap: Callable[[], object] = _swapping(self._generators).__next__
+        self.swap()
+        self.reseed()
+        self.swap()
 
     def reseed(self) -> None:
         """Start again from the seed. Call it inside the context."""
         seed_host(self._seed)
         for generator in self._generators:
             generator.manual_seed(self._seed)
-
-    def swap(self) -> None:
-        """Enter the context, or leave it."""
-        states = self._set_aside
-        for at, exchange in enumerate(self._exchanges):
-            states[at] = exchange(states[at])
 
     def __enter__(self) -> None:
         self.swap()
@@ -77,72 +72,71 @@ def with_isolated_rng(source: Iterable[T], rng: IsolatedRng, *, ahead: int) -> I
             return
 
 
-def _exchange_through(read: Callable[[], Any], write: Callable[[Any], object]) -> _Exchange:
-    def exchange(state: object) -> object:
-        replaced = read()
-        if state is not None:
-            write(state)
-        return replaced
+def _swapping(generators: Sequence[torch.Generator]) -> Iterator[None]:
+    """Each step exchanges the states in use for those that were set aside, at first a copy."""
+    bits = _NUMPY.get_bit_generator()
+    python, numpy = _python_memory(), _numpy_memory(bits)
+    if python is None or numpy is None:
+        return _swapping_by_api(generators)
+    return _swapping_in_memory(generators, python, numpy, bits)
 
-    return exchange
+
+def _swapping_by_api(generators: Sequence[torch.Generator]) -> Iterator[None]:
+    aside = host_state(), [each.get_state() for each in generators]
+    while True:
+        (host, states), aside = aside, (host_state(), [each.get_state() for each in generators])
+        set_host_state(host)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        yield
 
 
-def _torch_exchange(generator: torch.Generator) -> _Exchange:
-    return _exchange_through(generator.get_state, generator.set_state)
+def _swapping_in_memory(
+    generators: Sequence[torch.Generator], python: memoryview, numpy: memoryview, bits: object
+) -> Iterator[None]:
+    """One function with its state in local names, because it runs twice for each batch."""
+    torch_aside = {each: each.get_state() for each in generators}
+    python_aside, gauss_aside = python.tobytes(), _PYTHON.gauss_next
+    numpy_aside, spare_aside = numpy.tobytes(), None
+    #: NumPy's words as they were last installed, if that was without a spare normal number.
+    untouched = None
+    while True:
+        for generator, state in torch_aside.items():
+            torch_aside[generator] = generator.get_state()
+            generator.set_state(state)
+        python_aside, python[:] = python.tobytes(), python_aside
+        gauss_aside, _PYTHON.gauss_next = _PYTHON.gauss_next, gauss_aside
+
+        words, spare = numpy.tobytes(), None
+        if words != untouched:
+            # Normal numbers come in pairs. If a draw leaves the words alone, it was the spare one.
+            normal = _NUMPY.standard_normal()
+            spare = normal if numpy.tobytes() == words else None
+            _NUMPY.set_bit_generator(bits)  # This drops any spare number.
+        if spare_aside is not None:
+            _NUMPY.set_state(("MT19937", _NO_WORDS, 0, 1, spare_aside))
+        numpy[:] = numpy_aside
+        untouched = numpy_aside if spare_aside is None else None
+        numpy_aside, spare_aside = words, spare
+        yield
 
 
 @functools.cache
-def _python_exchange() -> _Exchange:
-    generator: Any = random.random.__self__  # type: ignore[attr-defined]  # The module's instance.
+def _python_memory() -> memoryview | None:
     *words, position = random.getstate()[1]
-    expected = struct.pack(f"i{_WORDS}I", position, *words)
-    start, is_cpython = object.__basicsize__, sys.implementation.name == "cpython"
-    is_large_enough = is_cpython and type(generator).__basicsize__ >= start + len(expected)
-    memory = _memory_if_it_holds(expected, id(generator) + start) if is_large_enough else None
-    if memory is None:
-        return _exchange_through(random.getstate, random.setstate)
-
-    def exchange(state: tuple[bytes, float | None] | None) -> object:
-        replaced = memory.tobytes(), generator.gauss_next
-        if state is not None:
-            memory[:], generator.gauss_next = state
-        return replaced
-
-    return exchange
-
-
-def _numpy_exchange() -> _Exchange:
-    # Any: NumPy's stubs leave these out in some releases.
-    legacy: Any = np.random
-    return _numpy_exchange_for(legacy.get_bit_generator())
+    expected, start = struct.pack(f"i{_WORDS}I", position, *words), object.__basicsize__
+    if sys.implementation.name != "cpython" or type(_PYTHON).__basicsize__ < start + len(expected):
+        return None
+    return _memory_if_it_holds(expected, id(_PYTHON) + start)
 
 
 @functools.lru_cache(maxsize=1)
-def _numpy_exchange_for(generator: np.random.BitGenerator) -> _Exchange:
-    legacy: Any = np.random
-    memory = None
-    if type(generator) is np.random.MT19937:
-        twister = generator.state["state"]
-        expected = struct.pack(f"{_WORDS}Ii", *twister["key"].tolist(), twister["pos"])
-        memory = _memory_if_it_holds(expected, generator.ctypes.state_address)
-    if memory is None:
-        return _exchange_through(lambda: legacy.get_state(legacy=False), legacy.set_state)
-    draw_normal, install = legacy.standard_normal, legacy.set_bit_generator
-
-    def exchange(state: tuple[bytes, float | None] | None) -> object:
-        words = memory.tobytes()
-        # Normal numbers come in pairs. If a draw leaves the words alone, it was the spare one.
-        normal = draw_normal()
-        replaced = words, normal if memory.tobytes() == words else None
-        words, spare = replaced if state is None else state
-        if spare is None:
-            install(generator)  # This drops any spare number.
-        else:
-            legacy.set_state(("MT19937", _NO_WORDS, 0, 1, spare))
-        memory[:] = words
-        return replaced
-
-    return exchange
+def _numpy_memory(bits: np.random.BitGenerator) -> memoryview | None:
+    if type(bits) is not np.random.MT19937:
+        return None
+    twister = bits.state["state"]
+    expected = struct.pack(f"{_WORDS}Ii", *twister["key"].tolist(), twister["pos"])
+    return _memory_if_it_holds(expected, bits.ctypes.state_address)
 
 
 def _memory_if_it_holds(expected: bytes, address: int) -> memoryview | None:

@@ -1,7 +1,6 @@
 """Calling the callbacks, so that one of them can save a checkpoint before the others have run."""
 
 import collections
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -54,9 +53,7 @@ class Dispatcher:
 
     def end(self, event: Event) -> None:
         """Call every ``on_fit_end``, even if one of them raises."""
-        with contextlib.ExitStack() as calls:
-            for hook in reversed(self._hooks["on_fit_end"].values()):
-                calls.callback(hook, event)
+        _call_all(list(self._hooks["on_fit_end"].values()), event)
 
     # Any, in the four: a state holds whatever its owner put there.
     def states(self) -> dict[str, Any]:
@@ -85,6 +82,15 @@ class Dispatcher:
 
     def _stateful(self) -> dict[str, Stateful]:
         return {key: each for key, each in self._callbacks.items() if isinstance(each, Stateful)}
+
+
+def _call_all(hooks: Sequence[Callable[[Event], object]], event: Event) -> None:
+    """Not an ExitStack, which would cut a hook's error off from the failure before it."""
+    if hooks:
+        try:
+            hooks[0](event)
+        finally:
+            _call_all(hooks[1:], event)
 
 
 def _keyed(callbacks: Sequence[object]) -> dict[str, object]:

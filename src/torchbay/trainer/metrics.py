@@ -89,10 +89,11 @@ class Means:
             if total is None:
                 total = self._sums[name] = _Sum(self._worker.device, 0.0, 0.0, 0)
             total.size += size
-            if isinstance(value, Tensor) and not value.ndim:
-                total.unread.add_(value.detach(), alpha=size)
+            if type(value) is Tensor and value.is_cpu and not value.ndim:
+                total.read += value.item() * size  # It is on the host, so reading costs least.
             elif isinstance(value, Tensor) and value.numel() == 1:
-                total.unread.add_(value.detach().reshape(()), alpha=size)
+                value = value.detach()
+                total.unread.add_(value.reshape(()) if value.ndim else value, alpha=size)
             else:
                 total.read += as_float(name, value) * size
         self._steps += 1

@@ -1,0 +1,138 @@
+"""Two real ranks against one. One torchrun job runs every case."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.support.processes import LOOPBACK, torchrun
+from tests.support.training import assert_same, forward, loader, net, samples, sgd, step
+from tests.trainer.test_recipes import by_tokens, on, plateau, trainer, with_rows
+from torchbay import KeepCheckpoints
+
+pytestmark = pytest.mark.slow
+
+
+def streamed(batch, folder=None, dropout=0.0, callbacks=(), **options):
+    model = net(nn.Dropout(dropout))
+    own = trainer(
+        max_epochs=2, validate_every=2, checkpoint_dir=folder, callbacks=callbacks, **options
+    )
+    history = own.fit(
+        model,
+        lambda worker: iter(loader(19, batch, shuffle=True)),
+        loader(9, batch),
+        step=with_rows,
+        optimizer=sgd,
+        scheduler=plateau,
+        compute_metrics=lambda rows: {"rows": len(rows["label"])},
+        resume=bool(folder),
+    )
+    return model.state_dict(), history
+
+
+def counted(count, extra=lambda: None, **options):
+    """The samples that the step saw on this rank."""
+    seen = []
+
+    def counting(model, batch):
+        seen.append(len(batch[0]))
+        extra()
+        return step(model, batch)
+
+    trainer(**options).evaluate(net(), loader(count, 4), step=counting)
+    return sum(seen)
+
+
+def step_losses(batch):
+    heard = []
+    listener = on(step_end=lambda e: heard.append(e.metrics.over_ranks(e.worker)["train/loss"]))
+    streamed(batch, callbacks=[listener])
+    return heard
+
+
+def rank(folder):
+    keeper = KeepCheckpoints(folder / "kept")
+    streamed(2, folder / "stopped", 0.5, max_steps=3)
+    seen = {
+        "tokens": by_tokens(2, accumulate_grad_batches=2),
+        "stream": streamed(2, callbacks=[keeper]),
+        "fsdp": streamed(
+            2,
+            strategy="fsdp",
+            gradient_clip_val=1e9,
+            callbacks=[on(step_end=lambda e: e.worker.is_main and dict(e.metrics))],
+        ),
+        "step losses": step_losses(2),
+        "unbroken": streamed(2, None, 0.5),
+        "resumed": streamed(2, folder / "stopped", 0.5),
+        "counted": [counted(9), counted(3)],
+        "collective": counted(9, lambda: torch.distributed.all_reduce(torch.ones(1))),
+        "idle": trainer().predict(
+            net(), lambda w: DataLoader(list(samples(5))[: 5 * w.rank], 2), step=forward
+        ),
+    }
+    return seen | {"best": keeper.best_path}
+
+
+@pytest.fixture(scope="module")
+def by_rank(tmp_path_factory):
+    return torchrun(f"{__name__}:rank", tmp_path_factory.mktemp("ranks"), nodes=1, per_node=2)
+
+
+def assert_same_fit(found, wanted, tolerance=1e-5):
+    assert_same(found[0], wanted[0], tolerance)
+    assert found[1] == [pytest.approx(row, abs=tolerance, rel=0) for row in wanted[1]]
+
+
+def test_fits_are_those_of_one_process(by_rank):
+    for seen in by_rank:
+        assert_same_fit(seen["tokens"], by_tokens(8))
+        assert_same_fit(seen["stream"], streamed(4))
+        assert_same_fit(seen["fsdp"], streamed(4))
+        assert seen["step losses"] == pytest.approx(step_losses(4), abs=1e-5)
+        assert seen["best"].exists()
+
+
+def test_a_stream_resumes_bit_for_bit(by_rank):
+    assert_same_fit(by_rank[1]["resumed"], by_rank[1]["unbroken"], 0)
+
+
+def test_a_step_sees_a_repeated_batch_only_if_it_makes_collectives(by_rank):
+    assert [seen["counted"] for seen in by_rank] == [[5, 3], [4, 0]]
+    assert [seen["collective"] for seen in by_rank] == [5, 5]
+
+
+def test_a_rank_may_have_an_empty_data_set(by_rank):
+    torch.testing.assert_close(by_rank[0]["idle"], net()(samples(5).tensors[0]))
+
+
+CELL = """
+import torch, torchbay
+torchbay.Trainer(accelerator="cpu", devices={}, max_epochs=2).fit(
+    torch.nn.Linear(1, 1), [torch.ones(1, 1)] * 4,
+    step=lambda model, batch: model(batch).sum(), optimizer=torch.optim.SGD,
+)
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("ipykernel"), reason="needs ipykernel")
+def test_the_bar_shows_in_a_notebook(tmp_path):
+    from jupyter_client.manager import KernelManager
+
+    kernel = KernelManager(transport="ipc", ip=str(tmp_path / "k"))
+    kernel.start_kernel(env=os.environ | LOOPBACK)
+    client = kernel.blocking_client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(120)
+        for devices, said in [(1, "step 8/8"), (2, "step 4/4")]:
+            heard = []
+            client.execute_interactive(CELL.format(devices), output_hook=heard.append, timeout=300)
+            assert said in "".join(each["content"].get("text", "") for each in heard), heard
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel(now=True)
