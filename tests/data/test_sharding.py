@@ -291,3 +291,12 @@ def splits_itself(rank):
 def test_a_doubtful_split_is_warned_of(make, said):
     with pytest.warns(UserWarning, match=f"{said}.*shard=True"):
         on_ranks(2, lambda prepare, rank: list(prepare(make(rank))))
+
+
+def test_a_stream_that_the_first_release_read_on_every_rank_resumes_at_its_place():
+    def job(prepare, rank):
+        loader = prepare(iter(torch.arange(12).split(2)))
+        loader.load_state_dict({"epoch": 0, "done": 8, "ranks": 2})
+        return records(loader)
+
+    assert flat(on_ranks(2, job)) == list(range(4, 12))
