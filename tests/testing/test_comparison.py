@@ -9,7 +9,7 @@ from torch import nn
 
 from tests.support.processes import call
 from torchbay import MisconfigurationException
-from torchbay.testing import compare_with_cpu
+from torchbay.testing import check_accelerator, compare_with_cpu
 
 
 def observe(folder):
@@ -54,6 +54,9 @@ def observe(folder):
         bugs.kernel(torch.ops.aten.max.dim, wrong)()
         with compare_with_cpu() as seen[name]:
             ties.max(1)
+
+    # A new process would have none of these bugs.
+    seen["report"] = check_accelerator("sim", only="silu")
     return seen
 
 
@@ -62,6 +65,7 @@ def seen(tmp_path_factory):
     return call(f"{__name__}:observe", tmp_path_factory.mktemp("sim"))
 
 
+@pytest.mark.slow
 def test_a_right_device_has_no_mismatch_and_says_what_was_compared(seen):
     clean = seen["clean"]
     assert clean.mismatches == []
@@ -69,6 +73,7 @@ def test_a_right_device_has_no_mismatch_and_says_what_was_compared(seen):
     assert clean.unchecked == {"aten.native_dropout.default"}
 
 
+@pytest.mark.slow
 def test_only_the_wrong_kernels_are_blamed_and_each_once(seen):
     norm, silu, topk = seen["buggy"].mismatches
     assert (norm.operator, norm.kind) == ("aten.native_layer_norm.default", "differs")
@@ -83,17 +88,26 @@ def test_only_the_wrong_kernels_are_blamed_and_each_once(seen):
     assert seen["lenient"].mismatches == []
 
 
+@pytest.mark.slow
 def test_the_cpu_stands_in_for_a_missing_kernel(seen):
     assert torch.equal(*seen["stood in"])
 
 
+@pytest.mark.slow
 def test_the_users_own_errors_are_raised_and_blame_no_kernel(seen):
     assert seen["user's errors"].mismatches == []
 
 
+@pytest.mark.slow
 def test_any_index_of_a_tie_is_right(seen):
     assert seen["other tie"].mismatches == []
     assert "result 1 is 0 at [0]" in str(seen["wrong index"])
+
+
+@pytest.mark.slow
+def test_kernels_that_only_the_caller_has_are_checked_there(seen):
+    assert "silu failed: aten.silu_backward.default" in str(seen["report"])
+    assert "a new process lacks its kernel for" in seen["report"].notes[-1]
 
 
 def test_comparing_nothing_is_warned_of():

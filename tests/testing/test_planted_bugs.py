@@ -34,7 +34,6 @@ NAMED = {
     "mish overwrites its input": ("mish", "afterwards, input 0"),
     "batch norm keeps no statistics": ("batch_norm", "afterwards, input 3"),
     "topk is missing in float16": ("topk", "aten.topk.default(float16[5, 7], 3) is missing"),
-    "lstm forgets": ("lstm_cell", "torch.lstm_cell("),
     "normal ignores std": ("normal", "x.normal_(1, 3)"),
     "exponential repeats": ("exponential", "4096 apart"),
     "dropout does not scale": ("dropout", "aten.native_dropout_backward.default"),
@@ -82,14 +81,18 @@ def test_each_of_many_bugs_at_once_is_named_by_its_own_check_and_by_no_other():
     assert shown.splitlines()[0] in failed["mm"]["detail"]
 
 
-def test_bugs_of_the_runtime_and_a_false_claim():
-    claims = ["--param", "strategies=single+ddp+fsdp", "--param", "priority=-1"]
-    only = "casts,memory,random_sequence,auto,strategies"
+def test_bugs_that_others_would_hide_and_a_false_claim():
+    claims = ["--param", "strategies=single+ddp+fsdp"]
+    only = "casts,memory,random_sequence,lstm_cell,strategies"
     finished = command(
-        ["casts truncate", "copies leak", "rand is stuck"], *claims, "--only", only, "--json"
+        ["casts truncate", "copies leak", "rand is stuck", "lstm forgets"],
+        *claims,
+        "--only",
+        only,
+        "--json",
     )
     failed = {name: each["detail"] for name, each in results(finished, "failed").items()}
-    assert list(failed) == ["casts", "random_sequence", "memory", "strategies"]
+    assert list(failed) == ["casts", "random_sequence", "memory", "lstm_cell", "strategies"]
     assert "float32 to bfloat16" in failed["casts"]
     assert "it claims fsdp" in failed["strategies"]
 

@@ -81,9 +81,9 @@ def backward(subject: Subject) -> str:
         worker.backward(_loss(model, worker.to_device(_batch())))
         return _gradients(model)
 
-    reference = Net()
+    found, reference = subject.run(job), Net()
     torch.autograd.backward(_loss(reference, _batch()))
-    return _compare(subject.run(job), _gradients(reference), subject.tolerance)
+    return _compare(found, _gradients(reference), subject.tolerance)
 
 
 def optimizer(subject: Subject) -> str:
@@ -99,8 +99,8 @@ def tied_weights(subject: Subject) -> str:
         expect(model.head.weight is model.embedding.weight, "two weights are no longer tied")
         return worker.state_dict(model)
 
-    reference = _trained_on_host(Net(is_tied=True), [_batch()] * 3)
-    return _compare(subject.run(job), reference, subject.tolerance)
+    found = subject.run(job)
+    return _compare(found, _trained_on_host(Net(is_tied=True), [_batch()] * 3), subject.tolerance)
 
 
 def precision(name: str, subject: Subject) -> str:
@@ -136,8 +136,9 @@ def checkpoint(subject: Subject) -> str:
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "check.pt")
-        unbroken = subject.run(functools.partial(job, path, False))
-        resumed = subject.run(functools.partial(job, path, True))
+        # Not tracked: a lazy device can crash when its state is saved under a dispatch mode.
+        unbroken = subject.run(functools.partial(job, path, False), is_tracked=False)
+        resumed = subject.run(functools.partial(job, path, True), is_tracked=False)
     return _compare(resumed, unbroken, subject.tolerance, "the unbroken run")
 
 

@@ -1,5 +1,6 @@
 """One call of an operator, repeated on the CPU, and what torch leaves open about its results."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,6 +38,7 @@ _POOLS = {
     **{f"adaptive_max_pool{rank}d": rank for rank in (2, 3)},
 }
 _PRODUCTS = ("mm", "bmm", "mv", "dot", "matmul", "linear", "convolution", "convolution_backward")
+_COMPOSITE = torch.DispatchKey.CompositeExplicitAutograd
 _SUMS_OF_PRODUCTS = ("addmm", "addbmm", "baddbmm", "addmv")
 
 
@@ -53,8 +55,9 @@ def _total_weight(given: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 #: How the CPU gets for itself what a forward kernel saves for these.
-_SAVED = {
+_SAVED: dict[str, Callable[[Mapping[str, Any]], dict[str, Tensor]]] = {
     "native_batch_norm_backward": _batch_statistics,
+    "log_sigmoid_backward": lambda given: {"buffer": (-given["self"].abs()).exp()},
     "nll_loss_backward": _total_weight,
     "nll_loss2d_backward": _total_weight,
 }
@@ -72,6 +75,17 @@ def is_repeatable(operator: Operator) -> bool:
         return not is_collective and operator.has_kernel_for_dispatch_key(torch.DispatchKey.CPU)
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
     return not is_random and operator.overloadpacket.__name__ not in _PRIVATE_INPUTS
+
+
+def is_implicit(operator: Operator, device: torch.device) -> bool:
+    """Whether it is only another way to write other operators, as ``softmax`` is."""
+    return _falls_back_on(torch.DispatchKey.CompositeImplicitAutograd, operator, device.type)
+
+
+def _falls_back_on(generic: torch.DispatchKey, operator: Operator, kind: str) -> bool:
+    key = torch._C._dispatch_key_for_device(kind)  # noqa: SLF001 - no public way
+    has_kernel = operator.has_kernel_for_dispatch_key
+    return has_kernel(generic) and not has_kernel(getattr(torch.DispatchKey, key))
 
 
 @attrs.frozen
@@ -162,6 +176,23 @@ class Call:
             tensor.copy_(hosted[id(tensor)])
         originals = {id(hosted[id(each)]): each for each in self.inputs}
         return _map(lambda host: originals.get(id(host), host).to(device), result)
+
+    def is_composite(self, device: torch.device) -> bool:
+        """Whether torch builds it from other operators, as the device has no kernel of its own."""
+        return _falls_back_on(_COMPOSITE, self.operator, device.type)
+
+    def run_parts(self, mode: contextlib.AbstractContextManager[object]) -> None:
+        """Run a composite again, so that `mode` sees the operators that it is built from."""
+        fresh = {
+            id(each): self._copies[id(each)].to(each.device, copy=True) for each in self._written()
+        }
+        arguments = {
+            name: _map(lambda tensor: fresh.get(id(tensor), tensor), value)
+            for name, value in self._arguments.items()
+        }
+        args = [arguments.pop(name) for name in self._positional]
+        with mode:
+            self.operator._op_dk(_COMPOSITE, *args, **arguments)  # noqa: SLF001 - no public way
 
     def __str__(self) -> str:
         shown = [

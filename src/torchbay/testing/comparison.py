@@ -16,7 +16,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchbay.core.messages import describe_error, warn
 from torchbay.core.options import positive_number
-from torchbay.testing.calls import Call, Operator, device_of, has_values, is_repeatable, tensors_in
+from torchbay.testing.calls import (
+    Call,
+    Operator,
+    device_of,
+    has_values,
+    is_implicit,
+    is_repeatable,
+    tensors_in,
+)
 
 _LIBRARIES = ("torch", "torchbay", "contextlib")
 
@@ -85,6 +93,8 @@ def compare_with_cpu(tolerance: float = 1e-4) -> Iterator[Comparison]:
 class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """`around(operator)` surrounds each call, with the reading that makes a lazy device run it."""
 
+    _is_inner = False
+
     def __init__(
         self,
         tolerance: float,
@@ -109,6 +119,9 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         tensors = list(tensors_in(args, kwargs))
         if (device := device_of(args, kwargs)) is None:
             return operator(*args, **kwargs)
+        if self._is_inner and is_implicit(operator, device):
+            with self:
+                return operator.decompose(*args, **kwargs)
         with self._around(str(operator)):
             is_dense = all(each.layout == torch.strided and not each.is_meta for each in tensors)
             if has_values(operator) and is_repeatable(operator) and is_dense:
@@ -141,7 +154,7 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 and call.is_defined
                 and call.reference.exact is not None
             )
-            if can_go_on or is_missing:
+            if (can_go_on or is_missing) and not self._blames_a_part(call, device):
                 self._record_error(operator, call.inputs, str(call), error)
             if not can_go_on:
                 raise
@@ -149,9 +162,21 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self.comparison.compared[str(operator)] += 1
         if judgement.rounding:
             self.comparison.rounded[str(operator)] = judgement.rounding
-        if found := judgement.difference:
+        if (found := judgement.difference) and not self._blames_a_part(call, device):
             self._record(operator, call.inputs, "differs", found.error, f"{call}: {found.detail}")
         return result
+
+    def _blames_a_part(self, call: Call, device: torch.device) -> bool:
+        """Whether an operator inside a composite one is wrong, or rounds. That is then recorded."""
+        if not call.is_composite(device):
+            return False
+        inner = _InnerMode(self._tolerance, self._around)
+        with contextlib.suppress(RuntimeError):  # Unless a part is blamed, the whole is.
+            call.run_parts(inner)
+        for mismatch in inner.comparison.mismatches:
+            self._list(mismatch)
+        self.comparison.rounded |= inner.comparison.rounded
+        return bool(inner.comparison.mismatches or inner.comparison.rounded)
 
     def _record_error(
         self, operator: Operator, inputs: Sequence[torch.Tensor], call: str, error: Exception
@@ -170,7 +195,6 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         error: float,
         detail: str,
     ) -> None:
-        frames = sys._current_frames  # noqa: SLF001 - documented, despite its name
         mismatch = Mismatch(
             operator=str(operator),
             kind=kind,
@@ -179,12 +203,23 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
             strides=tuple(each.stride() if each.layout == torch.strided else () for each in inputs),
             error=error,
             detail=detail,
-            # Autograd's own threads have no frame of the caller's.
-            line=_users_line(inspect.currentframe()) or _users_line(frames().get(self._thread)),
+            line=_users_line(inspect.currentframe()),
         )
+        self._list(mismatch)
+
+    def _list(self, mismatch: Mismatch) -> None:
+        if not mismatch.line:  # Autograd's own threads have no frame of the caller's.
+            frames = sys._current_frames()  # noqa: SLF001 - documented, despite its name
+            mismatch = attrs.evolve(mismatch, line=_users_line(frames.get(self._thread)))
         if (key := attrs.evolve(mismatch, error=0, detail="")) not in self._listed:
             self._listed.add(key)
             self.comparison.mismatches.append(mismatch)
+
+
+class _InnerMode(ComparingMode):  # type: ignore[no-untyped-call]
+    """Inside a composite operator, where autograd has not taken the implicit ones apart."""
+
+    _is_inner = True
 
 
 def _users_line(frame: FrameType | None) -> str:

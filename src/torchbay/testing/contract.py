@@ -103,12 +103,13 @@ def stats(subject: Subject) -> str:
 def hook_order(subject: Subject) -> str:
     calls: list[str] = []
     recorded = _Recorded(subject.backend(), calls)
-    Trainer(accelerator=recorded.as_backend(), devices=1, progress=False).fit(
-        torch.nn.Linear(2, 1),
-        [torch.ones(2, 2)],
-        step=lambda model, batch: model(batch).sum(),
-        optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1),
-    )
+    with subject.tracking():
+        Trainer(accelerator=recorded.as_backend(), devices=1, progress=False).fit(
+            torch.nn.Linear(2, 1),
+            [torch.ones(2, 2)],
+            step=lambda model, batch: model(batch).sum(),
+            optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1),
+        )
     order = list(dict.fromkeys(calls))
     expect(order == [each for each in _ORDER if each in order], f"the hooks ran as {order}")
     return ", ".join(order) or "it has no hooks for a run"

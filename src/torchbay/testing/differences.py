@@ -36,11 +36,18 @@ class Reference:
     ) -> None:
         self._compute, self._is_pointwise = compute, is_pointwise
         self._epsilon = torch.finfo(dtype).eps
+        self._largest_input = 0.0
         self.exact = self._attempt(lambda tensor: tensor)
 
     @functools.cached_property
     def wide(self) -> Results | None:
-        return self._attempt(widen)
+        def noting_size(tensor: Tensor) -> Tensor:
+            self._largest_input = max(
+                self._largest_input, _spread(tensor, torch.zeros_like(tensor))
+            )
+            return widen(tensor)
+
+        return self._attempt(noting_size)
 
     @functools.cached_property
     def _nudged(self) -> list[Results]:
@@ -68,8 +75,12 @@ class Reference:
         if plain is None or not self.wide or (wide := self.wide[index]) is None:
             return plain
         # Where terms cancel, no kernel can do better than the rounding of its inputs allows.
-        nudged = [] if self._is_pointwise else [each[index] for each in self._nudged]
-        slack = _ROUNDING_STEPS * max((_spread(each, wide) for each in nudged), default=0)
+        if self._is_pointwise:  # Nudging would excuse any result at a step, as in `round`.
+            slack = torch.finfo(torch.float32).eps * self._largest_input
+        else:
+            slack = _ROUNDING_STEPS * max(
+                (_spread(each[index], wide) for each in self._nudged), default=0
+            )
         return measure(found, wide, tolerance, slack, self._is_pointwise) and plain
 
     def rounding(self, index: int, found: Tensor, tolerance: float, only: Results) -> str | None:

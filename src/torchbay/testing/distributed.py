@@ -9,7 +9,7 @@ from torchbay.accelerators.device_modules import device_module
 from torchbay.core.messages import describe_error
 from torchbay.engine.engine import Engine
 from torchbay.engine.worker import Worker
-from torchbay.errors import MisconfigurationException, TorchbayError
+from torchbay.errors import MisconfigurationException, TorchbayError, WorkerError
 from torchbay.launch.processes import ProcessInUseError
 from torchbay.strategies.choice import choose_strategy
 from torchbay.strategies.protocols import SupportsLaunch
@@ -31,7 +31,7 @@ class _Job:
 class _Card:
     """All that can tell a rank's card from another's."""
 
-    device: str
+    device: torch.device
     current: object
     #: Some backends show each process one card, under one name.
     environment: frozenset[tuple[str, str]]
@@ -49,7 +49,12 @@ def distinct_cards(subject: Subject) -> str:
     if subject.device_type() == "cpu":
         raise NotApplicableError("its devices are the CPU")
     cards = process_per_device(subject).spawn(_card)
-    shown = ", ".join(each.device for each in cards)
+    for rank, card in enumerate(cards):
+        expect(
+            card.current is None or card.device.index in (None, card.current),
+            f"rank {rank} is on {card.device}, but its current device is {card.current}",
+        )
+    shown = ", ".join(str(each.device) for each in cards)
     expect(len(set(cards)) == len(cards), f"the ranks share a card: their tensors are on {shown}")
     return f"the ranks are on {shown}"
 
@@ -68,7 +73,7 @@ def strategies(subject: Subject) -> str:
     covered = (job.strategy, choose_strategy("auto", subject.backend(), 1).name)
     if not (names := [each for each in subject.strategies() if each not in covered]):
         raise NotApplicableError("it claims no further strategy")
-    details, problems = [], []
+    details, problems, has_died = [], [], False
     for name in names:
         subject.tracker.step(f"a run with {name}")
         try:
@@ -77,7 +82,9 @@ def strategies(subject: Subject) -> str:
             raise
         except (CheckFailedError, TorchbayError, RuntimeError, AttributeError) as error:
             problems.append(f"it claims {name}, but that gave {describe_error(error)}")
-    expect(not problems, "; ".join(problems))
+            has_died |= isinstance(error, WorkerError)
+    if problems:
+        raise (WorkerError if has_died else CheckFailedError)("; ".join(problems))
     return "; ".join(details)
 
 
@@ -114,9 +121,5 @@ def _smallest_job(subject: Subject) -> _Job:
 def _card(worker: Worker) -> _Card:
     device = torch.ones(1).to(worker.device).device
     current = getattr(device_module(device.type), "current_device", lambda: None)()
-    expect(
-        current is None or worker.device.index in (None, current),
-        f"rank {worker.rank} was given {worker.device}, but its current device is {current}",
-    )
     environment = frozenset(each for each in os.environ.items() if not each[0].endswith("RANK"))
-    return _Card(str(device), current, environment)
+    return _Card(device, current, environment)

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import attrs
+import torch
 
 from torchbay.core.messages import describe_error
 from torchbay.core.registry import Registry
@@ -28,9 +30,9 @@ from torchbay.testing.outcome import (
 )
 from torchbay.testing.subject import Subject
 from torchbay.testing.target import Target
-from torchbay.testing.tracker import Tracker, fault_of_death
+from torchbay.testing.tracker import Tracker, read_death
 
-#: The least time that a child gets for its imports, which are no part of any check.
+#: The time that a child gets for its imports, which are no part of any check.
 _START_SECONDS = 300.0
 
 
@@ -65,10 +67,11 @@ class Executor:
         folder = Path(self._folder.name)
         request = _Request(check, self._tolerance, self._timeout, folder, dict(self._fatal))
         if self.why_here or check_named(check).needs_registry:
-            outcome = _execute(request, lambda: self._target.build, self._target.registry)
-        elif (outcome := self._run_in_child(request)).needs_new_process:
+            return self._run_here(request)
+        is_used = self._child is not None
+        if (outcome := self._run_in_child(request)).needs_new_process and is_used:
             self._end_child()
-            outcome = self._run_in_child(request)
+            return self._run_in_child(request)
         return outcome
 
     def close(self) -> None:
@@ -77,27 +80,35 @@ class Executor:
             self._folder.cleanup()
             self._folder = None
 
+    def _run_here(self, request: _Request) -> Outcome:
+        return _execute(request, lambda: self._target.build, self._target.registry)
+
     def _run_in_child(self, request: _Request) -> Outcome:
         load = functools.partial(unpack, self._packed)
         Tracker(request.folder, {}).close()  # Clears what an earlier check left.
+        limit = _START_SECONDS
         try:
             if self._child is None:
-                self._child = ChildProcess(imports=self._target.imports)
-                start = functools.partial(_start, request.check)
-                self._child.call(start, timeout=max(request.timeout, _START_SECONDS))
-            return self._child.call(
-                functools.partial(_execute, request, load), timeout=request.timeout
-            )
+                self._child = ChildProcess()
+                start = functools.partial(_start, self._target.imports, load)
+                kernels = self._child.call(start, timeout=limit)
+                if lacking := _vendor_kernels() - kernels:  # It would judge another device.
+                    self.why_here = f"a new process lacks its kernel for {min(lacking)}"
+                    self._end_child()
+                    return self._run_here(request)
+            self._child.call(functools.partial(_preload, request.check), timeout=limit)
+            limit = request.timeout
+            return self._child.call(functools.partial(_execute, request, load), timeout=limit)
         except TimeoutError:
-            cause = f"hung for the time limit of {request.timeout:g} s"
+            cause = f"hung for the time limit of {limit:g} s"
         except WorkerError as error:
             said = str(error).partition("\n")[0].removeprefix("The worker of rank 0 ")
             cause = said.partition(". ")[0].rstrip(".").removesuffix(" before it returned")
         self._end_child()
-        fault = fault_of_death(request.folder, cause)
-        if fault.operator:
-            self._fatal[fault.operator] = fault
-        return Outcome("failed", faults=(fault,))
+        death = read_death(request.folder, cause)
+        if death.fault.operator and not death.is_unusual:  # Or the models could never be judged.
+            self._fatal[death.fault.operator] = death.fault
+        return Outcome("failed", faults=(death.fault,))
 
     def _end_child(self) -> None:
         if self._child:
@@ -106,16 +117,30 @@ class Executor:
 
 
 def opinfo_names() -> list[str]:
-    with ChildProcess(imports=[]) as child:
+    with ChildProcess() as child:
         return child.call(opinfo.names, timeout=_START_SECONDS)
 
 
-def _start(check: str) -> None:
+def _start(imports: Sequence[str], load: Callable[[], object]) -> set[str]:
     os.dup2(2, 1)  # Standard output is the report's.
-    import torch._dynamo  # noqa: F401 - optimizers and dispatch modes load it, which takes seconds
+    for module in imports:
+        importlib.import_module(module)
+    load()
+    return _vendor_kernels()
 
+
+def _preload(check: str) -> None:
+    """Make the imports that take seconds, so that they do not count against the time limit."""
+    if check == "hook_order" or check_named(check).group != "contract":
+        importlib.import_module("torch._dynamo")  # Optimizers and dispatch modes load it.
     if check.startswith(opinfo.PREFIX):
         opinfo.names()
+
+
+def _vendor_kernels() -> set[str]:
+    """The operators that have kernels for a device added to torch."""
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key  # noqa: SLF001 - no public way
+    return {*registered("PrivateUse1"), *registered("AutogradPrivateUse1")}
 
 
 def _execute(
@@ -148,8 +173,13 @@ def _outcome(check: str, subject: Subject) -> Outcome:
         return Outcome("skipped", f"it has to run alone. {error}", needs_new_process=True)
     except OperatorError as error:
         return Outcome("failed", faults=error.faults)
+    except NotImplementedError as error:
+        missing = subject.tracker.missing
+        detail = f"{missing} is missing" if missing else describe_error(error)
+        return Outcome("failed", faults=(Fault(missing, detail),))
     except (CheckFailedError, TorchbayError) as error:
-        detail = str(error)
+        is_refusal = isinstance(error, MisconfigurationException)
+        is_launch = isinstance(error, WorkerError) or (is_refusal and check == "gradient_sync")
+        return Outcome("failed", faults=(Fault(None, str(error)),), needs_new_process=is_launch)
     except Exception as error:  # noqa: BLE001 - reporting a backend's errors is the kit's job
-        detail = describe_error(error)
-    return Outcome("failed", faults=(Fault(None, detail),))
+        return Outcome("failed", faults=(Fault(None, describe_error(error)),))

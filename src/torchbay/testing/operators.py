@@ -16,6 +16,8 @@ from torchbay.testing.samples import VARIANTS, Sample, operator_table
 from torchbay.testing.subject import Subject
 
 _PRODUCTS = Sample("c(N, K) @ c(K, N), F.conv2d(c(b, C, H, H), c(C, C, 3, 3))", variant="large")
+#: In these, rounding errors grow from kernel to kernel, or equal values may be taken in any order.
+_UNSTABLE = ("extreme", "broadcast")
 
 
 @attrs.frozen
@@ -31,6 +33,8 @@ def check(name: str, subject: Subject) -> str:
         raise NotApplicableError(reason)
     # On the host only whole calls can differ, and those are judged in float32.
     dtypes = [torch.float32] if subject.device_type() == "cpu" else subject.dtypes()
+    # First, because autograd learns of no device after a process's first backward pass.
+    subject.run(lambda worker: None)
     # The CPU's results are made and read outside the run, beyond the reach of the backend's hooks.
     every = itertools.product(dtypes, VARIANTS, operator_table()[name])
     samples = [Sample(call, dtype, variant) for dtype, variant, call in every]
@@ -56,7 +60,8 @@ def rounded_tolerance(subject: Subject) -> float:
 
 
 def _run(sample: Sample, subject: Subject, worker: Worker) -> _Run:
-    subject.tracker.step(_describe(sample), _reproduction(sample, subject))
+    is_unusual = (sample.variant, sample.dtype) != ("plain", torch.float32)
+    subject.tracker.step(_describe(sample), _reproduction(sample, subject), is_unusual=is_unusual)
     mode = subject.comparing()
     try:
         found = sample.run(worker.device, None if worker.device.type == "cpu" else mode)
@@ -77,7 +82,9 @@ def _whole_fault(run: _Run, subject: Subject) -> Fault | None:
         return None
     if isinstance(found, Exception):
         problem: str | None = f"it raised {describe_error(found).splitlines()[0]}"
-    elif comparison.unchecked or (sample.dtype == torch.float32 and sample.variant != "extreme"):
+    elif comparison.unchecked or (
+        sample.dtype == torch.float32 and sample.variant not in _UNSTABLE
+    ):
         problem = sample.difference(found, subject.tolerance)
         if problem and (comparison.rounded or comparison.unchecked):
             # Rounded products of huge values can change a softmax beyond any tolerance.
@@ -85,7 +92,7 @@ def _whole_fault(run: _Run, subject: Subject) -> Fault | None:
             is_lost = sample.variant == "extreme" and tolerance > subject.tolerance
             problem = sample.difference(found, math.inf if is_lost else tolerance)
     else:
-        return None  # Each kernel was right, and rounding adds up too much to judge the whole.
+        return None  # Each kernel was right, and the whole may differ all the same.
     if problem is None:
         return None
     suspects = ", ".join(sorted(comparison.unchecked))

@@ -43,7 +43,7 @@ def check(name: str, subject: Subject) -> str:
             raise NotApplicableError("the device is the CPU, so there is nothing to compare")
         count = 0
         for count, sample in enumerate(_samples(name), 1):
-            subject.tracker.step(f"sample {count} of {name}")
+            subject.tracker.step(f"sample {count} of {name}", is_unusual=True)
             mode = subject.comparing()
             try:
                 _run(name, sample, worker.device, mode)

@@ -16,6 +16,8 @@ class Fault:
     detail: str
     #: A Python expression of ``worker`` that shows the fault again.
     reproduction: str = ""
+    #: Whether it ended the process.
+    is_fatal: bool = False
 
 
 @attrs.define
@@ -43,7 +45,7 @@ class Outcome:
     detail: str = ""
     faults: tuple[Fault, ...] = ()
     coverage: Coverage = attrs.Factory(Coverage)
-    #: The runs that this process has made rule the check out.
+    #: The cause may be this process's earlier runs, as where only one process can hold a card.
     needs_new_process: bool = False
 
 

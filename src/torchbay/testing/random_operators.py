@@ -127,8 +127,9 @@ def check(name: str, subject: Subject) -> str:
 def _judge(distribution: _Distribution, draws: Tensor, dtype: str) -> None:
     call, low, high = f"{distribution.call} in {dtype}", distribution.low, distribution.high
     expect(
-        low <= draws.min() and draws.max() <= high,
-        f"{call} drew from {draws.min():g} to {draws.max():g}, outside {low:g} to {high:g}",
+        low <= draws.min() and draws.max() <= high and draws.isfinite().all(),
+        f"{call} drew from {draws.min():g} to {draws.max():g}, "
+        f"but only finite values from {low:g} to {high:g} are due",
     )
     shares = distribution.shares(torch.tensor(distribution.points, dtype=torch.float64))
     for point, share in zip(distribution.points, shares, strict=True):

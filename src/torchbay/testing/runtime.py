@@ -110,7 +110,8 @@ def casts(subject: Subject) -> str:
 def random_sequence(subject: Subject) -> str:
     def draws(seed: int) -> list[Tensor]:
         engine = Engine(accelerator=subject.backend().accelerator, devices=1, seed=seed)
-        return engine.spawn(lambda worker: [_draw(worker) for _ in range(3)])[0]
+        with subject.tracking():
+            return engine.spawn(lambda worker: [_draw(worker) for _ in range(3)])[0]
 
     first, again, other = draws(1), draws(1), draws(2)
     values = torch.cat(first)

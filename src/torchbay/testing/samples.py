@@ -91,9 +91,10 @@ class Sample:
 
     def difference(self, found: Results, tolerance: float) -> str | None:
         """How the outcome of the whole call differs from the CPU's, if it does."""
-        for index, (tensor, wanted) in enumerate(
-            zip(found, self.reference.results or (), strict=True)
-        ):
+        expected = self.reference.results or ()
+        if len(found) != len(expected):
+            return f"it has {len(found)} results and gradients, where the CPU has {len(expected)}"
+        for index, (tensor, wanted) in enumerate(zip(found, expected, strict=True)):
             name = f"number {index} of its results and gradients"
             if tensor is None and wanted is not None:
                 return f"{name} is missing"

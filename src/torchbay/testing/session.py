@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchbay.testing import opinfo
 from torchbay.testing.checks import CHECKS, KERNEL_REMEDY, Check, check_named
@@ -14,6 +14,11 @@ from torchbay.testing.target import Target
 
 #: What torch adds to an operator's name for its kernels, as in ``native_layer_norm_backward``.
 _AFFIXES = re.compile(r"^_?(native_)?|(_with_indices|_dense|_legit)?(_forward|_backward.*)?_?$")
+
+
+def _key(fault: Fault) -> str:
+    """A crash is news even in an operator that is known to give wrong values."""
+    return f"{fault.operator}{' (fatal)' * fault.is_fatal}"
 
 
 class Session:
@@ -61,30 +66,29 @@ class Session:
         self._coverage.add(outcome.coverage)
         if outcome.status != "failed":
             return self._result(check, outcome.status, outcome.detail)
-        operators = [fault.operator for fault in outcome.faults if fault.operator]
-        self._charge(check.name, operators)
-        own = [
-            fault
-            for fault in outcome.faults
-            if fault.operator is None or self._charged[fault.operator] == check.name
-        ]
-        if own:
+        self._charge(check.name, outcome.faults)
+        charged = {each: self._charged.get(_key(each), check.name) for each in outcome.faults}
+        if own := [fault for fault, name in charged.items() if name == check.name]:
             detail = " ".join(f"{fault.detail.rstrip('.')}." for fault in own)
             return self._result(check, "failed", detail, own[0])
-        causes = " and ".join(f"{each} (see {self._charged[each]})" for each in operators)
+        causes = " and ".join(f"{fault.operator} (see {name})" for fault, name in charged.items())
         return self._result(check, "skipped", f"it cannot be judged, because it uses {causes}")
 
-    def _charge(self, check: str, operators: list[str]) -> None:
+    def _charge(self, check: str, faults: Sequence[Fault]) -> None:
         """Charge each operator to its own check if that finds it wrong too, or else to this one."""
-        owners = {each: _AFFIXES.sub("", each.split(".")[1]) for each in operators}
-        for operator, owner in owners.items():
+        owners = {
+            _key(each): _AFFIXES.sub("", each.operator.split(".")[1])
+            for each in faults
+            if each.operator
+        }
+        for key, owner in owners.items():
             if owner == check:
-                self._charged.setdefault(operator, check)
-        for operator, owner in owners.items():
+                self._charged.setdefault(key, check)
+        for key, owner in owners.items():
             is_due = owner in self._options.checks and owner not in self._started
             if is_due and check in CHECKS and CHECKS[owner].group == "operators":
                 self.result(owner)
-            self._charged.setdefault(operator, check)
+            self._charged.setdefault(key, check)
 
     def _result(
         self, check: Check, status: Status, detail: str, fault: Fault | None = None

@@ -51,9 +51,8 @@ class Subject:
         if hook := self.backend().hooks.supported_precisions:
             is_claimed = precision == FULL or precision in hook()
             return None if is_claimed else f"the backend does not claim {precision}"
-        kind = self.run(lambda worker: worker.device.type, is_tracked=False)
         try:
-            require_autocast(kind, precision)
+            require_autocast(self.device_type(), precision)
         except MisconfigurationException:
             return f"torch cannot autocast to {precision} on this device"
         return None
@@ -69,12 +68,16 @@ class Subject:
 
         def tracked(worker: Worker) -> R:
             self.coverage.device_type = worker.device.type
-            has_kernels = is_tracked and worker.device.type != "cpu"
-            with TrackingMode(self.tracker) if has_kernels else contextlib.nullcontext():
+            with self.tracking() if is_tracked else contextlib.nullcontext():
                 return job(worker)
 
         engine = Engine(accelerator=self.backend().accelerator, devices=1, precision=precision)
         return engine.spawn(tracked)[0]
+
+    def tracking(self) -> contextlib.AbstractContextManager[object]:
+        """A context in which a crash, a hang or a missing kernel is traced to its operator."""
+        is_host = self.device_type() == "cpu"
+        return contextlib.nullcontext() if is_host else TrackingMode(self.tracker)
 
     def comparing(self) -> ComparingMode:
         return ComparingMode(self.tolerance, self.tracker.operator)

@@ -5,13 +5,14 @@ import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import attrs
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchbay.testing.calls import Operator, device_of
 from torchbay.testing.outcome import Fault, OperatorError
 
-_OPERATOR, _STEP, _REPRODUCTION = range(3)
+_OPERATOR, _STEP, _REPRODUCTION, _UNUSUAL = _SLOTS = range(4)
 _SLOT_BYTES = 1024
 
 
@@ -20,8 +21,10 @@ class Tracker:
 
     def __init__(self, folder: Path, fatal: Mapping[str, Fault]) -> None:
         self.fatal = fatal
+        #: The last operator that the device did not have.
+        self.missing: str | None = None
         with (folder / "activity").open("w+b") as file:
-            file.truncate(3 * _SLOT_BYTES)
+            file.truncate(len(_SLOTS) * _SLOT_BYTES)
             self._memory = mmap.mmap(file.fileno(), 0)
 
     @contextlib.contextmanager
@@ -31,10 +34,14 @@ class Tracker:
         self._write(_OPERATOR, name)
         try:
             yield
+        except NotImplementedError:
+            self.missing = name
+            raise
         finally:
             self._write(_OPERATOR, "")
 
-    def step(self, description: str, reproduction: str = "") -> None:
+    def step(self, description: str, reproduction: str = "", *, is_unusual: bool = False) -> None:
+        self._write(_UNUSUAL, "yes" * is_unusual)
         self._write(_STEP, description)
         self._write(_REPRODUCTION, reproduction)
 
@@ -46,16 +53,23 @@ class Tracker:
         self._memory[slot * _SLOT_BYTES : slot * _SLOT_BYTES + len(data)] = data
 
 
-def fault_of_death(folder: Path, cause: str) -> Fault:
+@attrs.frozen
+class Death:
+    fault: Fault
+    #: Whether the inputs were of a kind that ordinary runs do not have, such as empty ones.
+    is_unusual: bool
+
+
+def read_death(folder: Path, cause: str) -> Death:
     """`cause` is to follow "the process"."""
     path = folder / "activity"
     data = path.read_bytes() if path.exists() else b""
-    operator, step, reproduction = (
-        data[slot * _SLOT_BYTES :].partition(b"\0")[0].decode(errors="replace")
-        for slot in (_OPERATOR, _STEP, _REPRODUCTION)
+    operator, step, reproduction, unusual = (
+        data[slot * _SLOT_BYTES :].partition(b"\0")[0].decode(errors="replace") for slot in _SLOTS
     )
     where = (f" in {operator}" if operator else "") + (f", during {step}" if step else "")
-    return Fault(operator or None, f"the process {cause}{where}", reproduction)
+    fault = Fault(operator or None, f"the process {cause}{where}", reproduction, is_fatal=True)
+    return Death(fault, bool(unusual))
 
 
 # torch's dispatch modes have no annotations, hence the ignores.

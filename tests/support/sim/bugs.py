@@ -9,6 +9,7 @@ import time
 import warnings
 from functools import partial
 
+import attrs
 import torch
 import torch.distributed as dist
 
@@ -266,22 +267,19 @@ BUGS = {
 
 
 def plant(*names):
-    for name in set(names) - _planted:
-        BUGS[name]()
-        _planted.add(name)
+    # By process, because workers are given their caller's module-level values.
+    for name in names:
+        if (os.getpid(), name) not in _planted:
+            BUGS[name]()
+            _planted.add((os.getpid(), name))
 
 
 @registry.register("buggy")
+@attrs.frozen
 class Buggy(VendorDevice):
-    def __init__(self, bugs: str = "", strategies: str = "single+ddp", priority: int = 2):
-        super().__init__(module.KIND)
-        self.bugs, self.strategies, self.priority = bugs, strategies, priority
-
-    def __reduce__(self):
-        return Buggy, (self.bugs, self.strategies, self.priority)
-
-    def auto_priority(self):
-        return self.priority
+    kind: str = module.KIND
+    bugs: str = ""
+    strategies: str = "single+ddp"
 
     def supported_strategies(self):
         return self.strategies.split("+")
