@@ -1,10 +1,24 @@
 """The processes of ``xla_ddp``, which talk through XLA's own collectives."""
 
-from collections.abc import Sequence
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from torchbay.distributed.groups import Reduction
+
+
+@contextlib.contextmanager
+def keeping_seed() -> Iterator[None]:
+    """Each sync reseeds XLA, and a resumed run does not make the same calls as an unbroken one."""
+    import torch_xla.core.xla_model as xm
+
+    seed = xm.get_rng_state()
+    try:
+        yield
+    finally:
+        xm.set_rng_state(seed)
 
 
 class XlaGroup:
@@ -28,7 +42,10 @@ class XlaGroup:
     def gather(self, packed: bytes) -> list[bytes]:
         import torch_xla.core.xla_model as xm
 
-        return xm.rendezvous("torchbay", packed)
+        with keeping_seed(), warnings.catch_warnings():
+            # torch_xla calls a function that it has deprecated itself.
+            warnings.filterwarnings("ignore", "Use torch_xla.device instead")
+            return xm.rendezvous("torchbay", packed)
 
     def broadcast(self, packed: bytes, source: int) -> bytes:
         return self.gather(packed)[source]

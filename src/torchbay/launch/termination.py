@@ -1,5 +1,6 @@
 """Putting off SIGTERM until there is a good moment to stop."""
 
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -28,6 +29,7 @@ class DeferredTermination:
         can_handle = threading.current_thread() is threading.main_thread()
         if can_handle and signal.getsignal(signal.SIGTERM) not in (None, signal.SIG_IGN):
             self._previous = signal.signal(signal.SIGTERM, self._note)
+            multiprocessing.util.register_after_fork(self, _shield)
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
@@ -42,26 +44,21 @@ class DeferredTermination:
         self.is_requested = True
 
 
-def _shield_fork() -> None:
-    """While SIGTERM is deferred, let a forked process obey only its parent's.
+def _shield(termination: DeferredTermination) -> None:
+    """In a fork of multiprocessing's, while SIGTERM is deferred: obey only the parent's.
 
     A scheduler signals a job's loader workers too, and the step that is being finished needs them.
     """
-    handler = signal.getsignal(signal.SIGTERM)
-    if isinstance(getattr(handler, "__self__", None), DeferredTermination):
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if sys.platform == "linux":
-            # Blocked and not handled, because a loader worker installs a handler of its own.
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            threading.Thread(target=_obey_parent, daemon=True).start()
+    if (
+        sys.platform == "linux"
+        and getattr(signal.getsignal(signal.SIGTERM), "__self__", None) is termination
+    ):
+        # Blocked and not handled, because a loader worker installs a handler of its own.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
+        def obey_parent() -> None:
+            while signal.sigwaitinfo([signal.SIGTERM]).si_pid not in (os.getppid(), os.getpid()):
+                pass
+            os._exit(0)  # As a loader worker does. torch raises in its parent for any other status.
 
-def _obey_parent() -> None:
-    if sys.platform == "linux":
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid not in (os.getppid(), os.getpid()):
-            pass
-        os._exit(0)  # As a loader worker does. torch raises in its parent for any other status.
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_shield_fork)
+        threading.Thread(target=obey_parent, daemon=True).start()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchbay.data.batches import leaves
 from torchbay.data.loader import LoaderHooks
+from torchbay.distributed.xla import keeping_seed
 from torchbay.launch.config import LaunchConfig, Process
 from torchbay.launch.xla import launch_processes, launch_spmd
 from torchbay.strategies.protocols import OptimizerStep, StrategyContext, StrategyRuntime
@@ -85,7 +86,12 @@ def _prefetched(device: torch.device, loader: Iterable[B]) -> Iterator[B]:
         except Exception as error:  # noqa: BLE001 - raised below, in the worker's own thread
             errors.append(error)
 
-    for (batch,) in MpDeviceLoader(boxed(), device):
-        yield batch
+    boxes = iter(MpDeviceLoader(boxed(), device))
+    while True:
+        with keeping_seed():
+            box = next(boxes, None)
+        if box is None:
+            break
+        yield box[0]
     if errors:
         raise errors[0]
