@@ -47,6 +47,7 @@ _BOOTSTRAP = (
 _POLL_SECONDS = 0.05
 _SETTLE_SECONDS = 0.3
 _TEARDOWN_SECONDS = 2.0
+_DISMISSAL_SECONDS = 15.0
 _EXIT_SECONDS = 60.0
 
 
@@ -111,9 +112,12 @@ class Pool:
             for worker in self._workers if is_first else ():
                 worker.kill()  # It has nothing to clean up.
             raise
-        packed = pickle.dumps(delivery)
+        self._post(pickle.dumps(delivery))
+
+    def _post(self, packed: bytes) -> None:
         for worker in self._workers:
-            worker.result = None
+            if packed:
+                worker.result = None
             with contextlib.suppress(ConnectionError):  # It has died, which `look` reports.
                 worker.channel.send_bytes(packed)
 
@@ -152,6 +156,9 @@ class Pool:
     def close(self) -> None:
         with self._resources:
             try:
+                if self._is_server and not self._pending and not self._failures:
+                    self._post(b"")  # No more tasks: it exits in good order.
+                    self.join(_DISMISSAL_SECONDS)
                 for worker in self._workers:
                     worker.process.send_signal(signal.SIGINT)
                 self.join(_TEARDOWN_SECONDS)
