@@ -1,0 +1,120 @@
+import pytest
+import torch
+from torch import nn
+
+from tests.checkpoint.helpers import (
+    assert_equal,
+    assert_refused,
+    both_formats,
+    load,
+    run,
+    save,
+    train,
+)
+from tests.support.training import adam, net, seeded
+
+
+def twins():
+    """Layers of one shape, so that only their names tell them apart."""
+    return seeded(lambda: nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)))
+
+
+def trained(path, sharded, model, parameters, build=adam):
+    optimizer = build(parameters)
+    run(lambda worker: train(worker, model, optimizer))
+    save(path, sharded, model=model, optimizer=optimizer)
+    return optimizer
+
+
+@both_formats
+def test_the_state_of_other_parameters_is_refused(tmp_path, sharded):
+    saved, model = twins(), twins()
+    trained(tmp_path / "a", sharded, saved, saved[0].parameters())
+    optimizer = adam(model[1].parameters())
+    assert_refused(tmp_path / "a", "trains 0.weight of 'model'", model, optimizer=optimizer)
+    assert not optimizer.state
+
+
+@both_formats
+def test_parameters_in_another_order_get_their_own_state(tmp_path, sharded):
+    saved, model = twins(), twins()
+    wanted = trained(tmp_path / "a", sharded, saved, saved.named_parameters())
+    found = adam(reversed(list(model.named_parameters())))
+    load(tmp_path / "a", model=model, optimizer=found)
+    for old, new in zip(saved.parameters(), model.parameters(), strict=True):
+        assert_equal(found.state[new], wanted.state[old])
+    assert found.param_groups[0]["param_names"] == ["1.bias", "1.weight", "0.bias", "0.weight"]
+
+
+def test_without_names_the_shapes_are_compared(tmp_path):
+    saved, model = net(), net()
+    trained(path := tmp_path / "a", False, saved, saved[0].parameters())
+    contents = torch.load(path, weights_only=True)
+    del contents["torchbay"]["optimizers"]
+    torch.save(contents, path)
+    assert_refused(path, "but its exp_avg", model, optimizer=adam(model[1].parameters()))
+    load(path, model=model, optimizer=adam(model[0].parameters()))
+
+
+@both_formats
+@pytest.mark.parametrize("build", [adam, torch.optim.Adafactor, torch.optim.ASGD])
+def test_going_back_to_a_checkpoint_repeats_the_run(tmp_path, sharded, build):
+    def job(worker):
+        model, optimizer = worker.prepare(net(), build)
+        parts, results = {"model": model, "optimizer": optimizer}, []
+        train(worker, model, optimizer)
+        worker.save(tmp_path / "a", parts, sharded=sharded)
+        for _ in range(2):
+            train(worker, model, optimizer)
+            results.append([each.detach().clone() for each in model.parameters()])
+            worker.load(tmp_path / "a", parts)
+        return results
+
+    assert_equal(*run(job))
+
+
+def test_state_that_shares_memory_is_not_overwritten_in_place(tmp_path):
+    saved, model = twins(), twins()
+    wanted = trained(tmp_path / "a", False, saved, saved.parameters())
+    found = adam(model.parameters())
+    for parameter in model.parameters():
+        found.state[parameter] = dict.fromkeys(["exp_avg", "exp_avg_sq"], parameter.data)
+    load(tmp_path / "a", model=model, optimizer=found)
+    assert_equal(model.state_dict(), saved.state_dict())
+    assert_equal(found.state_dict()["state"], wanted.state_dict()["state"])
+
+
+def head_only(worker):
+    model = twins()
+    model[0].requires_grad_(False)
+    model, optimizer = worker.prepare(model, lambda _: adam(model[1].parameters()))
+    return {"model": model, "optimizer": optimizer}
+
+
+@both_formats
+def test_groups_that_were_added_come_back_at_every_resume(tmp_path, sharded):
+    def job(worker):
+        parts = head_only(worker)
+        train(worker, **parts)
+        thawed = parts["model"][0].requires_grad_().parameters()
+        parts["optimizer"].add_param_group({"params": thawed, "lr": 0.3})
+        resumed = parts
+        for _ in range(2):
+            worker.save(tmp_path / "a", resumed, sharded=sharded)
+            worker.load(tmp_path / "a", resumed := head_only(worker))
+            train(worker, **parts)
+            train(worker, **resumed)
+        return parts["model"].state_dict(), resumed["model"].state_dict()
+
+    assert_equal(*run(job))
+
+
+def test_a_group_that_the_factory_no_longer_makes_is_not_added(tmp_path):
+    def job(worker):
+        model = twins()
+        groups = [{"params": model[at].parameters()} for at in (1, 0)]
+        model, optimizer = worker.prepare(model, lambda _: adam(groups))
+        worker.save(tmp_path / "a", {"model": model, "optimizer": optimizer})
+        return head_only(worker)
+
+    assert_refused(tmp_path / "a", r"groups have \[2\]", **run(job))

@@ -1,0 +1,138 @@
+import errno
+import os
+import signal
+import stat
+import subprocess
+
+import pytest
+import torch
+
+from tests.checkpoint.helpers import both_formats, load, names_in, run, save
+from tests.support.processes import started
+from torchbay import CheckpointError
+from torchbay.checkpoint import storage
+from torchbay.checkpoint.locks import lock_folder
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def test_a_private_checkpoint_stays_private_in_either_format(tmp_path):
+    path = save(tmp_path / "a", x=0)
+    path.chmod(0o600)
+    for turn, sharded in enumerate([False, True, True, False]):
+        save(path, sharded, x=turn)
+        assert (load(path), mode(path)) == ({"x": turn}, 0o700 if sharded else 0o600)
+        assert names_in(tmp_path) == ["a"]
+
+
+def test_shards_are_as_readable_as_any_new_file(tmp_path):
+    (tmp_path / "plain").touch()
+    files = save(tmp_path / "a", sharded=True, x=torch.ones(1)).rglob("*.*")
+    assert {mode(each) for each in files} == {mode(tmp_path / "plain")}
+
+
+@both_formats
+def test_a_link_stays_a_link(tmp_path, sharded):
+    (link := tmp_path / "link").symlink_to(save(tmp_path / "a", x=0))
+    save(link, sharded, x=1)
+    assert (link.is_symlink(), load(tmp_path / "a")) == (True, {"x": 1})
+
+
+@both_formats
+def test_a_leftover_goes_though_its_process_id_lives(tmp_path, sharded):
+    (tmp_path / f".a.{os.getpid()}.0123abcd.partial").touch()
+    (tmp_path / ".a.1.0123abcd.partial" / "shards-1").mkdir(parents=True)
+    (tmp_path / ".a.b.1.0123abcd.partial").touch()
+    save(tmp_path / "a", sharded)
+    assert names_in(tmp_path) == [".a.b.1.0123abcd.partial", "a"]
+
+
+def test_a_file_that_is_still_being_written_stays(tmp_path):
+    with storage.replacing(tmp_path / "a") as stream:
+        save(tmp_path / "a")
+        stream.write(b"last")
+    assert (tmp_path / "a").read_bytes() == b"last"
+
+
+@both_formats
+def test_a_folder_of_other_things_is_never_replaced_or_removed(tmp_path, sharded):
+    (tmp_path / "manifest.json").write_text("{}")
+    for action in (lambda: save(tmp_path, sharded), lambda: storage.remove(tmp_path)):
+        with pytest.raises(CheckpointError, match="not a sharded checkpoint"):
+            action()
+    assert names_in(tmp_path) == ["manifest.json"]
+
+
+def test_an_empty_folder_takes_a_sharded_checkpoint(tmp_path):
+    (tmp_path / "a").mkdir()
+    assert load(save(tmp_path / "a", sharded=True, x=1)) == {"x": 1}
+
+
+@both_formats
+def test_remove(tmp_path, sharded):
+    assert storage.exists(path := save(tmp_path / "a", sharded))
+    storage.remove(path)
+    storage.remove(path)
+    assert (storage.exists(path), names_in(tmp_path)) == (False, [])
+
+
+def enter(folder, inside=lambda: None):
+    def job(worker):
+        with lock_folder(folder, worker):
+            inside()
+
+    run(job)
+
+
+def test_a_folder_has_one_job_at_a_time(tmp_path):
+    def twice(worker):
+        with lock_folder(tmp_path, worker), lock_folder(tmp_path / "other", worker):
+            with (
+                pytest.raises(CheckpointError, match=f"in use .*process {os.getpid()}"),
+                lock_folder(tmp_path, worker),
+            ):
+                pass
+            assert len(names_in(tmp_path)) == 2
+
+    run(twice)
+    enter(tmp_path)
+    assert list(tmp_path.rglob("*")) == [tmp_path / "other"]
+
+
+def test_a_file_system_without_locks_is_warned_of(tmp_path, monkeypatch):
+    def unsupported(descriptor, operation):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    with pytest.warns(UserWarning, match="cannot be locked"):
+        enter(tmp_path)
+    assert load(save(tmp_path / "a", x=1)) == {"x": 1}
+
+
+# The child stands for a loader worker. It outlives the job, until its standard input is closed.
+KILLED_WITH_A_CHILD = """
+import os, pathlib, signal, sys
+from tests.checkpoint.test_storage import enter
+
+def die():
+    if os.fork():
+        os.kill(os.getpid(), signal.SIGKILL)
+    print("forked", flush=True)
+    sys.stdin.read()
+    os._exit(0)
+
+enter(pathlib.Path(sys.argv[1]), die)
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_job_does_not_block_the_next(tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with started("-c", KILLED_WITH_A_CHILD, tmp_path, **pipes) as job:
+        assert job.stdout.readline() == b"forked\n"
+        assert job.wait(60) == -signal.SIGKILL
+        assert names_in(tmp_path) == [".torchbay.lock"]
+        enter(tmp_path)
+    assert names_in(tmp_path) == []
