@@ -72,7 +72,8 @@ def test_an_empty_folder_takes_a_sharded_checkpoint(tmp_path):
 
 @both_formats
 def test_remove(tmp_path, sharded):
-    assert storage.exists(path := save(tmp_path / "a", sharded))
+    path = save(tmp_path / "a", sharded)
+    assert storage.exists(path)
     storage.remove(path)
     storage.remove(path)
     assert (storage.exists(path), names_in(tmp_path)) == (False, [])

@@ -15,7 +15,7 @@ from torchbay.core.messages import describe_error
 from torchbay.errors import CheckpointError
 
 MANIFEST = "manifest.json"
-#: A manifest starts by naming its format.
+#: This tells a manifest, even a damaged one, from another program's file of that name.
 MANIFEST_FORMAT = "torchbay sharded checkpoint"
 
 
@@ -33,10 +33,8 @@ def exists(path: Path) -> bool:
 
 
 def is_sharded_checkpoint(path: Path) -> bool:
-    if not (path / MANIFEST).is_file():
-        return False
-    with (path / MANIFEST).open("rb") as manifest:
-        return MANIFEST_FORMAT.encode() in manifest.read(200)
+    manifest = path / MANIFEST
+    return manifest.is_file() and MANIFEST_FORMAT.encode() in manifest.read_bytes()
 
 
 def remove(path: Path) -> None:
