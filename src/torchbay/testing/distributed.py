@@ -92,7 +92,10 @@ def _fit_where_it_runs(subject: Subject, strategy: str, devices: int) -> str:
     try:
         return f"{strategy} on {devices} device(s): {_fit(subject, strategy, devices)}"
     except MisconfigurationException as refusal:
-        if devices == 1 or isinstance(refusal, ProcessInUseError):
+        # A launcher of its own may depend on the runtime. Any other refusal breaks the claim.
+        chosen: object = choose_strategy(strategy, subject.backend(), devices).strategy
+        can_run_alone = devices > 1 and isinstance(chosen, SupportsLaunch)
+        if not can_run_alone or isinstance(refusal, ProcessInUseError):
             raise
         return f"{strategy} on 1 device only: {_fit(subject, strategy, 1)} ({refusal})"
 

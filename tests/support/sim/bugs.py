@@ -22,6 +22,7 @@ aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
 _planted = set()
 _leaked = []
+_copies = [kernels._copy]
 
 
 class _HostKernel:
@@ -75,10 +76,16 @@ def patched(owner, name, wrong):
 def copying(wrong):
     """`wrong(target, source)` gives what is copied in place of the source."""
 
-    def copy(target, source, non_blocking=False):
-        return kernels._copy(target, wrong(target, source))
+    def plant():
+        earlier = _copies[-1]  # Several such bugs may be planted.
 
-    return partial(_replace, aten.copy_.default, copy)
+        def copy(target, source, non_blocking=False):
+            return earlier(target, wrong(target, source))
+
+        _copies.append(copy)
+        _replace(aten.copy_.default, copy)
+
+    return plant
 
 
 def _without_strides(tensor):
