@@ -127,10 +127,6 @@ def require_loadable(path: Path, objects: Mapping[str, object]) -> None:
     Load(path, _open(path, verify=False).contents, objects).require_fit()
 
 
-def require_fit(path: Path, saved: Mapping[str, Any], objects: Mapping[str, object]) -> None:
-    Load(path, saved, objects).require_fit()
-
-
 def _open(path: Path, *, verify: bool) -> Source:
     found = storage.locate(path)
     is_folder = os.path.isdir(found)  # noqa: PTH112 - Path.is_dir raises where it may not look

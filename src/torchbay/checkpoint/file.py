@@ -18,8 +18,7 @@ from torch import Tensor
 
 from torchbay.checkpoint.locks import is_at
 from torchbay.checkpoint.source import RUN_KEY, VERSION_KEY, part_of, require_known_version
-from torchbay.checkpoint.storage import replacing as replacing
-from torchbay.checkpoint.trees import map_tensors
+from torchbay.checkpoint.storage import replacing
 from torchbay.core.messages import describe_error
 from torchbay.errors import CheckpointError
 
@@ -66,12 +65,6 @@ def not_plain_data(path: Path, error: Exception) -> CheckpointError:
         "numbers, strings, lists, dicts, and at its top level objects with a state_dict. "
         "Convert the rest."
     )
-
-
-def read(path: Path) -> dict[str, Any]:
-    source = FileSource(path, verify=True)
-    whole: dict[str, Any] = map_tensors(source.contents, lambda each, _: source.read(each))
-    return whole
 
 
 class FileSource:
