@@ -27,7 +27,7 @@ MODEL = "distilbert/distilgpt2"
 TRAINING, HELD_OUT = ["os", "inspect", "logging"], ["shutil"]
 #: The rows that all devices together take at a time, and the batches in an optimizer step.
 ROWS, ACCUMULATE = 4, 2
-LONGEST = 96
+LONGEST = 64
 #: The label of padding, which cross_entropy leaves out.
 IGNORED = -100
 
@@ -35,7 +35,7 @@ Batch = dict[str, Tensor]
 
 
 class HelpTexts(IterableDataset[str]):
-    """From a few words to several paragraphs each. It knows nothing of ranks."""
+    """Paragraphs, from a few words to many lines. It knows nothing of ranks."""
 
     def __init__(self, modules: list[str]) -> None:
         self.modules = modules
@@ -44,7 +44,7 @@ class HelpTexts(IterableDataset[str]):
         for module in map(importlib.import_module, self.modules):
             for name, function in inspect.getmembers(module, inspect.isfunction):
                 if not name.startswith("_") and (text := inspect.getdoc(function)):
-                    yield text
+                    yield from filter(str.strip, text.split("\n\n"))
 
 
 def collate(tokenizer: AutoTokenizer, texts: list[str]) -> Batch:

@@ -36,16 +36,16 @@ def plain_loop():
 
     optimizer = example["adamw"](model.parameters())
     scheduler = get_linear_schedule_with_warmup(optimizer, 2, STEPS)
-    before = model.lm_head.weight.clone()
+    before, lengths = model.lm_head.weight.clone(), []
     batches = example["loader"](example["TRAINING"], rows * example["ACCUMULATE"])
     for batch in itertools.islice(batches, STEPS):
-        lengths = batch["mask"].sum(1)
-        assert lengths.max() > 1.5 * lengths.min()
+        lengths += batch["mask"].sum(1).tolist()
         optimizer.zero_grad()
         loss_of(batch).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()
+    assert max(lengths) > 4 * min(lengths)
     assert (model.lm_head.weight - before).abs().max() > 2e-4
     with torch.no_grad():
         held_out = next(iter(example["loader"](example["HELD_OUT"], rows * 3)))

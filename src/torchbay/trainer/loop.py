@@ -87,12 +87,8 @@ class Fit:
 
     def _train(self) -> bool:
         """Go on with the epoch, and say whether its end was reached."""
-        worker, optimizer, settings, state = (
-            self._worker,
-            self._optimizer,
-            self._settings,
-            self._state,
-        )
+        worker, optimizer = self._worker, self._optimizer
+        settings, state = self._settings, self._state
         limit, every = settings.step_limit, settings.checkpoint_every
         is_heard = self._callbacks.has("on_step_end")
         may_stop = bool(is_heard or settings.checkpoint)
