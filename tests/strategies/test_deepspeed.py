@@ -77,6 +77,30 @@ def adagrad(worker):
     return train(worker, *worker.prepare(mlp(), torch.optim.Adagrad))
 
 
+class Signed(torch.optim.SGD):
+    def __init__(self, params, lr, momentum, uses_sign=False):
+        super().__init__(params, lr, momentum)
+        self.uses_sign = uses_sign
+
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"] if self.uses_sign else ():
+            parameter.grad.sign_()
+        super().step(closure)
+
+
+@program(SAME_AS_ONE, STAGES[1], STAGES[2])
+def an_optimizer_with_settings_hooks_and_a_reset(worker):
+    convolution = nn.Sequential(nn.Unflatten(1, (2, 2, 1)), nn.Conv2d(2, 2, (2, 1)))
+    model, optimizer = worker.prepare(
+        convolution.to(memory_format=torch.channels_last), lambda p: Signed(p, 0.01, 0.9, True)
+    )
+    steps = []
+    optimizer.register_step_post_hook(lambda *_: steps.append(True))
+    train(worker, model, optimizer)
+    optimizer.state.clear()
+    return train(worker, model, optimizer) | {"is_heard": torch.tensor(len(steps) >= 6)}
+
+
 def backward(worker, model, scale=1.0):
     worker.backward(model(torch.ones(1, 4)).sum() * scale)
 

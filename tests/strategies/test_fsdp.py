@@ -21,6 +21,7 @@ from tests.strategies.harness import (
 )
 from tests.support.training import assert_same, sgd
 from torchbay import Engine, MisconfigurationException
+from torchbay.distributed.dtensors import full_tensor
 from torchbay.strategies import FSDP
 
 RANKS = 4
@@ -135,6 +136,42 @@ def from_meta_and_a_checkpoint(worker):
 
 
 @program(SAME_AS_ONE, "fsdp")
+def parameters_used_after_a_forward_pass(worker):
+    model, teacher = worker.prepare(Net()), worker.prepare(Net().requires_grad_(False))
+    model(torch.ones(1, 4))
+    optimizer, best = decaying(model.parameters()), copy.deepcopy(worker.state_dict(model))
+    for batch in batches(worker):
+        loss = (model(batch) - teacher(batch)).square().mean()
+        model.zero_grad()
+        worker.backward(loss + 0.1 * full_tensor(model.blocks[0].never.weight.square().sum()))
+        worker.step(optimizer)
+        with torch.no_grad():
+            model(batch)
+            model.head.bias.clamp_(-0.1, 0.1)
+            for average, parameter in zip(teacher.parameters(), model.parameters(), strict=True):
+                average.lerp_(parameter, 0.5)
+    model.load_state_dict(best)
+    return worker.state_dict(nn.ModuleList([model, teacher]))
+
+
+@program(OTHERS, "fsdp")
+def what_torch_would_get_wrong(worker):
+    model, optimizer = worker.prepare(nn.Sequential(mlp()), sgd)
+    model.forward = lambda x: checkpoint(model[0], x.requires_grad_(), use_reentrant=True)
+    worker.backward(model(torch.ones(4)).sum() + model(torch.zeros(4)).sum())
+    other = worker.prepare(mlp()).to(worker.device)
+    other(torch.ones(4))
+    other[0].bias.data = other[0].bias.data.clamp(0)
+    return refusal(lambda: worker.step(optimizer)), refusal(lambda: other(torch.ones(4)))
+
+
+@program(SAME_AS_ONE, "fsdp")
+def a_change_in_place_between_blocks(worker):
+    model, optimizer = worker.prepare(nn.Sequential(mlp(), nn.ReLU(inplace=True), mlp()), sgd)
+    return train(worker, model, optimizer, lambda batch: model(batch[None]).square().mean())
+
+
+@program(SAME_AS_ONE, "fsdp")
 def generate(worker):
     with torch.no_grad():
         return {"output": worker.prepare(Net()).generate(torch.ones(1, 4))}
@@ -223,6 +260,9 @@ class TestOnFourRanks:
             assert "['table']" in said["buffer"]
             assert "has its values already" in said["real"]
             assert "sharded already" in said["twice"]
+        lost, assigned = seen["what_torch_would_get_wrong-0"][0]
+        assert "use_reentrant=False" in lost
+        assert "data of Linear.bias" in assigned
         assert "matches no part" in seen["a_wrap_that_matches_nothing-0"][0]
         assert all("worker.state_dict(model)" in seen[name][0] for name in ("average", "copy"))
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from tests.strategies.harness import (
@@ -158,6 +159,51 @@ def sparse_adam(worker):
 
 
 @program(SAME_AS_ONE)
+def gradients_assigned_by_hand(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+    for batch in batches(worker):
+        gradients = torch.autograd.grad(model(batch).square().mean(), [*model.parameters()])
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad = gradient if parameter.grad is None else parameter.grad.copy_(gradient)
+        worker.step(optimizer)
+    return model.state_dict()
+
+
+@program(SAME_AS_ONE)
+def a_compiled_step(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+    step = torch.compile(optimizer.step, backend="eager")
+    for batch in batches(worker, 2):
+        worker.backward(model(batch).square().mean())
+        messages(step)
+    return model.state_dict()
+
+
+@program(SAME_AS_ONE)
+def pruning_after_prepare(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+    torch.manual_seed(worker.rank)
+    prune.random_unstructured(model[0], "weight", 0.5)
+    return train(worker, worker.prepare(model), optimizer)
+
+
+@program(OTHERS)
+def other_causes_of_drift(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+    prune.random_unstructured(model[0], "weight", 0.5)
+    optimizer.param_groups[0]["lr"] /= 1 + worker.rank  # As a plateau of one rank's loss would.
+
+    def second_order():
+        model(torch.ones(4)).sum().backward(create_graph=True)
+
+    return (
+        messages(lambda: worker.prepare(nn.Sequential(nn.Embedding(3, 2, max_norm=1))))[1],
+        messages(lambda: train(worker, model, optimizer))[1],
+        messages(lambda: refusal(second_order))[0],
+    )
+
+
+@program(SAME_AS_ONE)
 def lbfgs_with_a_line_search(worker):
     model = worker.prepare(nn.Linear(4, 1).double())
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4, line_search_fn="strong_wolfe")
@@ -255,7 +301,7 @@ def a_parameter_outside_every_model(worker):
     scale = nn.Parameter(torch.ones(3, 1, 1))
     if worker.is_main:  # An optimizer of one rank's own makes no collective.
         scale.sum().backward()
-        sgd([scale]).step()
+        assert "outside every" in messages(sgd([scale]).step)[1]
     optimizer.add_param_group({"params": [scale]})
     return messages(lambda: train(worker, model, optimizer, lambda x: (model(x) * scale).mean()))[1]
 
@@ -392,6 +438,14 @@ def test_a_late_layer_is_made_equal_and_the_user_is_told(seen):
 
 def test_a_parameter_that_nothing_averages_is_named(seen):
     assert all("shape (3, 1, 1)" in each for each in seen["a_parameter_outside_every_model-0"])
+
+
+def test_other_causes_of_drift_are_named(seen):
+    renormalized, pruned, second_order = seen["other_causes_of_drift-0"][0]
+    assert "'0' has a max_norm" in renormalized
+    assert "Linear.weight_mask was added after prepare" in pruned
+    assert "After 1 step(s), ['0.bias', '0.weight_orig', '2.weight']" in pruned
+    assert "create_graph=True" in second_order
 
 
 def test_what_cannot_be_right_is_refused_on_every_rank(seen):

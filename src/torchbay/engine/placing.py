@@ -7,6 +7,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from torchbay.core.messages import warn
 from torchbay.distributed.dtensors import is_sharded
 from torchbay.distributed.groups import Group
 from torchbay.engine.equal_start import start_equal
@@ -34,6 +35,8 @@ class Placer:
         names = meta_names(model)
         if initialize is not None:
             _require_use(initialize, model, names)
+        if self._group.size > 1:
+            _warn_of_renormalizing(model)
         if sharder:
             sharder.prepare_in_parts(model, self._place_part)
         if not names:
@@ -61,6 +64,16 @@ class Placer:
 
 def _unsharded(part: nn.Module) -> list[Tensor]:
     return [each for each in (*part.parameters(), *part.buffers()) if not is_sharded(each)]
+
+
+def _warn_of_renormalizing(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            warn(
+                f"The embedding {name or type(module).__name__!r} has a max_norm, which changes "
+                "only the rows that a rank looks up, so the ranks' weights will differ. Leave it "
+                "out, and renormalize the whole weight after each step."
+            )
 
 
 def _require_use(initialize: object, model: nn.Module, names: list[str]) -> None:

@@ -60,20 +60,18 @@ class Replicas:
         )
         self._runtime = plan.strategy.start(context)
         strategy: object = plan.strategy
-        if problems := Contract(StrategyRuntime).problems(self._runtime, is_class=False):
-            headline = f"{type(strategy).__name__}.start did not return a StrategyRuntime"
-            raise ContractError(listed(headline, problems))
-        cleanups.callback(self._runtime.close)
         runtime: object = self._runtime
-        for message in Contract(StrategyRuntime).misspelt_hooks(type(runtime)):
-            warn(message)
+        if not isinstance(runtime, SingleRuntime):  # Our own need no check at each start.
+            _require_runtime(strategy, runtime)
+        cleanups.callback(self._runtime.close)
         self._own_step = runtime.step if isinstance(runtime, SupportsStep) else None
         self._placer, self._cleanups = Placer(device, group), cleanups
         self._unset: list[UnsetTensors] = []
         self._batchnorm = SyncedBatchNorm(group, is_filler, cleanups)
         #: ``None`` where no strategy has to hear of a step.
         self._direct: DirectSteps | None = None
-        if type(self._runtime) is not SingleRuntime:
+        self._has_scaled = False
+        if scaler or type(self._runtime) is not SingleRuntime:
             self._direct = DirectSteps(
                 self._begin_direct_step, self._runtime.after_step, self._collectives, cleanups
             )
@@ -120,7 +118,7 @@ class Replicas:
         if weight != 1.0:
             loss = loss * weight
         if self._scaler:
-            loss = self._scaler.scale(loss)
+            loss, self._has_scaled = self._scaler.scale(loss), True
         if self._direct is None:
             loss.backward()  # type: ignore[no-untyped-call]  # torch leaves it unannotated
         else:
@@ -141,6 +139,11 @@ class Replicas:
     def step(self, optimizer: Optimizer, max_norm: float | None) -> Tensor | None:
         if self._direct is None:
             return self._clip_and_step(optimizer, max_norm)
+        if self._scaler and not self._has_scaled:
+            raise MisconfigurationException(
+                "With precision='16-mixed', worker.step unscales the gradients, but no loss has "
+                "been scaled. Call worker.backward(loss) in place of loss.backward()."
+            )
         held = _parameters_of(optimizer)
         step = self._begin_step(OptimizerStep(optimizer, self._owners(held)), held)
         self._direct.is_paused = True
@@ -167,24 +170,41 @@ class Replicas:
         return norm
 
     def _begin_direct_step(self, optimizer: Optimizer) -> OptimizerStep | None:
-        """An optimizer that holds nothing of a prepared model is this rank's own affair."""
+        """An optimizer that holds nothing of a prepared model makes no collective."""
         held = _parameters_of(optimizer)
-        owners = self._owners(held)
-        return self._begin_step(OptimizerStep(optimizer, owners), held) if owners else None
+        if not (owners := self._owners(held)):
+            self._warn_of_strays(
+                optimizer, [p for p in held.values() if isinstance(p, nn.Parameter)]
+            )
+            return None
+        if self._has_scaled:
+            raise MisconfigurationException(
+                "With precision='16-mixed', worker.backward scales the gradients up, and "
+                "optimizer.step() would not scale them down. Call worker.step(optimizer)."
+            )
+        return self._begin_step(OptimizerStep(optimizer, owners), held)
 
     def _begin_step(self, step: OptimizerStep, held: Mapping[int, Tensor]) -> OptimizerStep:
         self._runtime.before_step(step)
         for model in step.models:
-            if self._models[model].new_parameters(model):  # Ones that this optimizer lacks.
-                self._adopt(model)
-        stray = [held[each] for each in self._unknown(held) if held[each].grad is not None]
-        if stray and self._group.size > 1:
+            if (inventory := self._models[model]).is_outdated(model):
+                if inventory.new_parameters(model):  # Ones that this optimizer lacks.
+                    self._adopt(model)
+                elif self._group.size > 1 and (added := inventory.new_buffers(model)):
+                    warn(  # Perhaps on this rank alone, so it cannot ask the others.
+                        f"The buffer {added[0][0]} was added after prepare, so each rank keeps "
+                        "its own. Call worker.prepare(model) again after changing a model."
+                    )
+        self._warn_of_strays(step.optimizer, [held[each] for each in self._unknown(held)])
+        return step
+
+    def _warn_of_strays(self, optimizer: Optimizer, unknown: list[Tensor]) -> None:
+        if self._group.size > 1 and (strays := [p for p in unknown if p.grad is not None]):
             warn(
-                f"The {type(step.optimizer).__name__} trains {len(stray)} parameter(s) outside "
-                f"every prepared model, one of shape {tuple(stray[0].shape)}. torchbay does not "
+                f"The {type(optimizer).__name__} trains {len(strays)} parameter(s) outside every "
+                f"prepared model, one of shape {tuple(strays[0].shape)}. torchbay does not "
                 "average their gradients. Put them in a module, and prepare that."
             )
-        return step
 
     def _owners(self, held: Mapping[int, Tensor]) -> list[nn.Module]:
         if unknown := self._unknown(held):
@@ -223,3 +243,12 @@ class Replicas:
 
 def _parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
     return {id(each): each for group in optimizer.param_groups for each in group["params"]}
+
+
+def _require_runtime(strategy: object, runtime: object) -> None:
+    contract = Contract(StrategyRuntime)
+    if problems := contract.problems(runtime, is_class=False):
+        headline = f"{type(strategy).__name__}.start did not return a StrategyRuntime"
+        raise ContractError(listed(headline, problems))
+    for message in contract.misspelt_hooks(type(runtime)):
+        warn(message)

@@ -1,9 +1,10 @@
 """What a strategy has to know about a backward pass: what it reaches, and when it ends."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
@@ -47,6 +48,17 @@ def _nodes(root: Node) -> list[Node]:
 
 def _is_python(node: object) -> bool:
     return isinstance(node, BackwardCFunction)
+
+
+@contextlib.contextmanager
+def trainable(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+    """Thaw the parameters for a moment, because torch puts no hook on a frozen one."""
+    frozen = [each.requires_grad_() for each in parameters if not each.requires_grad]
+    try:
+        yield
+    finally:
+        for each in frozen:
+            each.requires_grad_(False)
 
 
 def is_in_backward() -> bool:

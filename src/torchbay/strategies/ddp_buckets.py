@@ -16,6 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from torchbay.errors import MisconfigurationException
+from torchbay.strategies.autograd_graph import trainable
 from torchbay.strategies.sparse import SparseRows
 
 
@@ -116,17 +117,6 @@ class GradientBuckets:
             self.begin()
             self.finish()
         self.ddp.reducer._rebuild_buckets()  # noqa: SLF001
-
-
-@contextlib.contextmanager
-def trainable(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-    """Thaw the parameters for a moment, because torch puts no hook on a frozen one."""
-    frozen = [each.requires_grad_() for each in parameters if not each.requires_grad]
-    try:
-        yield
-    finally:
-        for each in frozen:
-            each.requires_grad_(False)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ ranks may differ in what they reach, so they finish their pass first, and agree 
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
@@ -17,9 +18,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torchbay.core.messages import warn
 from torchbay.distributed.groups import new_group
 from torchbay.errors import MisconfigurationException
-from torchbay.strategies.autograd_graph import AfterBackward, is_in_backward, reachable_leaves
+from torchbay.strategies.autograd_graph import (
+    AfterBackward,
+    is_in_backward,
+    reachable_leaves,
+    trainable,
+)
 from torchbay.strategies.buffers import BufferSync
-from torchbay.strategies.ddp_buckets import GradientBuckets, gradients_set_aside, trainable
+from torchbay.strategies.ddp_buckets import GradientBuckets, gradients_set_aside
+from torchbay.strategies.drift import DriftCheck
 from torchbay.strategies.protocols import BackwardPass, OptimizerStep, StrategyContext
 from torchbay.strategies.sparse import SparseRows
 
@@ -27,6 +34,7 @@ from torchbay.strategies.sparse import SparseRows
 @attrs.define(eq=False)
 class _Replica:
     sync_buffers: BufferSync
+    drift: DriftCheck
     #: Its parameters that have ever been trainable, but for those that an earlier model shares.
     parameters: list[nn.Parameter] = attrs.Factory(list)
     #: Their identities, types and shapes, which `buckets` is built for.
@@ -38,6 +46,18 @@ class _Replica:
     is_touched: bool = False
     #: Whether that may be so on some rank. All ranks hold the same value.
     is_in_doubt: bool = True
+    #: The gradients as the last step left them, each with its count of changes in place.
+    stepped: list[tuple[weakref.ref[Tensor], int] | None] = attrs.Factory(list)
+
+    def remember_gradients(self) -> None:
+        gradients = (each.grad for each in self.parameters)
+        self.stepped = [None if g is None else (weakref.ref(g), g._version) for g in gradients]  # noqa: SLF001
+
+    def has_assigned_gradients(self) -> bool:
+        """Whether the program has set some itself, as from ``torch.autograd.grad``."""
+        kept = {(id(each[0]()), each[1]) for each in self.stepped if each}
+        gradients = (each.grad for each in self.parameters)
+        return any(g is not None and (id(g), g._version) not in kept for g in gradients)  # noqa: SLF001
 
     def drop_buckets(self) -> None:
         if self.buckets:
@@ -68,7 +88,8 @@ class DDPRuntime:
     def prepare(self, model: nn.Module) -> None:
         sync_buffers = BufferSync(model, self._context.collectives)
         is_new = model not in self._replicas
-        replica = self._replicas.setdefault(model, _Replica(sync_buffers))
+        drift = DriftCheck(model, self._context.collectives)
+        replica = self._replicas.setdefault(model, _Replica(sync_buffers, drift))
         replica.sync_buffers, replica.is_in_doubt = sync_buffers, True
         known = {id(each) for other in self._trained for each in other.parameters}
         self._follow_changes()
@@ -116,6 +137,8 @@ class DDPRuntime:
         replicas = [self._replicas[model] for model in step.models]
         if any(each.is_in_doubt for each in replicas):
             self._follow_changes()
+            for each in replicas:
+                each.is_touched |= each.is_in_doubt and each.has_assigned_gradients()
             self._average_touched([each for each in self._trained if each in replicas], True)
         if isinstance(step.optimizer, torch.optim.SparseAdam):
             for group in step.optimizer.param_groups:
@@ -125,8 +148,11 @@ class DDPRuntime:
     def after_step(self, step: OptimizerStep) -> None:
         self._steps += 1
         for model in step.models:
-            self._replicas[model].is_in_doubt = True
-            self._replicas[model].sync_buffers()
+            replica = self._replicas[model]
+            replica.is_in_doubt = True
+            replica.remember_gradients()
+            replica.sync_buffers()
+            replica.drift.after_step()
 
     def close(self) -> None:
         self._hooks.close()
@@ -165,6 +191,11 @@ class DDPRuntime:
         replica.is_touched = replica.is_in_doubt = False
 
     def _average_after_direct_backward(self) -> None:
+        if torch.is_grad_enabled():
+            raise MisconfigurationException(
+                "Under strategy='ddp', backward(create_graph=True) would keep the graph of this "
+                "rank's gradients only. Use torch.autograd.grad for the inner gradients."
+            )
         self._follow_changes()
         self._average_touched([each for each in self._trained if not each.is_in_no_sync])
 

@@ -13,6 +13,7 @@ from torchbay.strategies.single import SingleRuntime
 
 # Its optimizer state is read from attributes that another minor version may move.
 _RELEASE = "0.20."
+_SIGNS_OF_STAGE_3 = ("cannot pickle 'torch._C._distributed_c10d", "must be a matrix")
 
 
 @attrs.frozen(kw_only=True)
@@ -48,6 +49,16 @@ class DeepSpeed:
 
     def shards_model(self, target: StrategyTarget) -> bool:
         return target.world_size > 1 or self.offload
+
+    def explain_error(self, error: Exception) -> str | None:
+        is_known = any(sign in str(error) for sign in _SIGNS_OF_STAGE_3)
+        if self.stage == 3 and (is_known or (isinstance(error, AssertionError) and not error.args)):
+            return (
+                "If DeepSpeed(stage=3) is the cause: it cannot copy the model, take a gradient "
+                "penalty, or reach a block twice through reentrant checkpointing. Use stage=2 for "
+                "those, or worker.state_dict(model) for a copy of the weights."
+            )
+        return None
 
     def start(self, context: StrategyContext) -> StrategyRuntime:
         if not self.shards_model(context.target):

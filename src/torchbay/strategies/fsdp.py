@@ -15,6 +15,8 @@ from torchbay.strategies.single import SingleRuntime
 
 _HINTS = {
     "mixed torch.Tensor and DTensor": "a sharded parameter was used outside the model's forward",
+    "for storage of size 0": "a weight was needed after FSDP had freed it",
+    "no attribute '_local_tensor'": "a sharded parameter cannot be replaced, only changed in place",
     "FSDP does not support deepcopy": "a sharded model cannot be copied",
 }
 
@@ -76,5 +78,6 @@ class FSDP:
         return cause and (
             f"Under strategy='fsdp', {cause}. Call the model itself or its generate method; "
             "torch.distributed.fsdp.register_fsdp_forward_method adds another. For a copy or an "
-            "average of the weights, call worker.state_dict(model) on every rank."
+            "average of the weights, call worker.state_dict(model) on every rank. A gradient "
+            "penalty needs strategy='ddp'."
         )

@@ -2,10 +2,9 @@
 
 import datetime
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-import attrs
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -19,12 +18,13 @@ from torch.distributed.fsdp import (
 
 from torchbay.core.messages import short_repr, warn
 from torchbay.data.batches import leaves
-from torchbay.distributed.dtensors import is_sharded
+from torchbay.distributed.dtensors import is_sharded, split_like
 from torchbay.distributed.meshes import mesh_over
 from torchbay.errors import MisconfigurationException
 from torchbay.strategies.buffers import BufferSync
 from torchbay.strategies.fsdp_precision import LOW_PRECISIONS, keep_autocast_types
 from torchbay.strategies.fsdp_units import Wrap, units_of
+from torchbay.strategies.fsdp_weights import Weight, weights_of
 from torchbay.strategies.lockstep import Lockstep
 from torchbay.strategies.protocols import BackwardPass, OptimizerStep, StrategyContext
 from torchbay.strategies.single import SingleRuntime
@@ -36,21 +36,6 @@ _OUT_OF_STEP = (
 )
 
 
-@attrs.define(eq=False)
-class _Weight:
-    """One parameter, which FSDP swaps for a gathered one while its unit runs."""
-
-    module: nn.Module
-    name: str
-    #: The program's hooks from before sharding. Any: torch leaves them untyped.
-    gradient_hooks: list[Callable[[Tensor], Any]]
-    accumulation_hooks: list[Callable[[Tensor], Any]]
-    sharded: Tensor = attrs.field(init=False)
-    gathered: Tensor | None = None
-    #: Whether its gradient is more than the zeros that stand in for a missing one.
-    is_used: bool = True
-
-
 class FSDPRuntime(SingleRuntime):
     """`no_sync` does nothing: holding gradients back would keep them whole."""
 
@@ -60,7 +45,7 @@ class FSDPRuntime(SingleRuntime):
         self._context, self._wrap, self._replicas = context, wrap, replicas
         self._dtype = LOW_PRECISIONS.get(context.target.precision) if gathers_low else None
         self._lockstep = Lockstep(context, _OUT_OF_STEP)
-        self._weights: dict[nn.Module, list[_Weight]] = {}
+        self._weights: dict[nn.Module, list[Weight]] = {}
         self._buffers: dict[nn.Module, BufferSync] = {}
         self._units = 0
         self._is_filler = False
@@ -83,28 +68,29 @@ class FSDPRuntime(SingleRuntime):
             keep_autocast_types(model, self._dtype, self._context.device.type)
         self._weights[model] = []
         for unit in units:
-            weights = list(_weights_of(unit))
+            weights = list(weights_of(unit))
             place(unit)
             # Before FSDP's own, which starts to gather as the backward pass reaches the unit.
             self._units += 1
             unit.register_forward_hook(functools.partial(self._after_forward, self._units, weights))
-            fully_shard(unit, mesh=self._mesh, mp_policy=policy)
+            # The root too, or `model.parameters()` would give temporary copies after a forward.
+            fully_shard(unit, mesh=self._mesh, mp_policy=policy, reshard_after_forward=True)
             unit.register_forward_pre_hook(functools.partial(self._meet, self._units), prepend=True)
             unit.register_forward_pre_hook(functools.partial(self._watch_gathered, weights))
             self._weights[model] += weights
         model.register_forward_hook(self._lockstep.check)
+        model.register_load_state_dict_pre_hook(_split_whole_weights)  # type: ignore[no-untyped-call]
         if callable(getattr(model, "generate", None)):
             register_fsdp_forward_method(model, "generate")
 
     def prepare(self, model: nn.Module) -> None:
-        _reshard(model)
         if added := [name for name, each in model.named_parameters() if not is_sharded(each)]:
             raise MisconfigurationException(
                 f"strategy='fsdp' cannot take on the parameters {added[:5]}, which were added "
                 "after prepare. Build the whole model first, or prepare the new part apart."
             )
         for weight in self._weights[model]:
-            weight.sharded = weight.module.get_parameter(weight.name)
+            weight.take_sharded()
         self._buffers[model] = BufferSync(model, self._context.collectives)
 
     def backward(self, backward: BackwardPass) -> None:
@@ -118,12 +104,15 @@ class FSDPRuntime(SingleRuntime):
         weights = [each for model in step.models for each in self._weights[model]]
         used_anywhere = self._lockstep.check_and_merge([each.is_used for each in weights])
         for weight, is_used in zip(weights, used_anywhere, strict=True):
+            if weight.gathered is not None and weight.gathered.grad is not None:
+                raise MisconfigurationException(
+                    f"Under strategy='fsdp', the gradient of {weight.path} was not averaged. "
+                    "torch loses it when one backward pass reaches a block twice through "
+                    "reentrant checkpointing. Pass use_reentrant=False to checkpoint."
+                )
             weight.is_used = is_used
             if not is_used:  # As on one device, it gets no momentum and no weight decay.
                 weight.sharded.grad = None
-        # A forward pass without a backward one leaves whole copies, which the step would outdate.
-        for model in step.models:
-            _reshard(model)
 
     def after_step(self, step: OptimizerStep) -> None:
         for model in step.models:
@@ -132,8 +121,9 @@ class FSDPRuntime(SingleRuntime):
     def _meet(self, unit: int, *_: object) -> None:
         self._lockstep.note_and_check_early(unit)
 
-    def _watch_gathered(self, weights: list[_Weight], *_: object) -> None:
+    def _watch_gathered(self, weights: list[Weight], *_: object) -> None:
         for weight in weights:
+            weight.require_data_kept()
             gathered = weight.module.get_parameter(weight.name)
             if gathered is not weight.gathered and gathered.requires_grad:
                 weight.gathered = gathered
@@ -141,7 +131,7 @@ class FSDPRuntime(SingleRuntime):
                 for hook in weight.accumulation_hooks:
                     gathered.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
 
-    def _on_gradient(self, weight: _Weight, gradient: Tensor | None) -> Tensor | None:
+    def _on_gradient(self, weight: Weight, gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
             return None
         if self._is_filler:
@@ -155,14 +145,17 @@ class FSDPRuntime(SingleRuntime):
         return gradient.to(dtype)
 
     def _after_forward(
-        self, unit: int, weights: list[_Weight], module: nn.Module, inputs: object, output: object
-    ) -> None:
+        self, unit: int, weights: list[Weight], module: nn.Module, inputs: object, output: object
+    ) -> object:
+        if isinstance(output, Tensor) and output.requires_grad and output._base is not None:  # noqa: SLF001
+            output = output.clone()  # A later change in place would drop a view's hooks.
         tensors = [t for t in leaves(output) if isinstance(t, Tensor) and t.requires_grad]
         if tensors:
             hook = functools.partial(self._before_backward, unit, weights)
             torch.autograd.graph.register_multi_grad_hook(tensors, hook, mode="any")
+        return output
 
-    def _before_backward(self, unit: int, weights: list[_Weight], gradient: object) -> None:
+    def _before_backward(self, unit: int, weights: list[Weight], gradient: object) -> None:
         """FSDP sends only the gradients that exist, so ranks that branch need all to exist."""
         self._meet(-unit)
         for weight in weights:
@@ -186,17 +179,9 @@ class FSDPRuntime(SingleRuntime):
         return mesh_over(groups, kind)
 
 
-def _weights_of(unit: nn.Module) -> Iterable[_Weight]:
-    """The parameters that no inner unit has taken."""
-    for path, parameter in unit.named_parameters():
-        if not is_sharded(parameter):
-            owner, _, name = path.rpartition(".")
-            before = parameter._backward_hooks or {}  # noqa: SLF001
-            after = parameter._post_accumulate_grad_hooks or {}  # noqa: SLF001
-            yield _Weight(unit.get_submodule(owner), name, [*before.values()], [*after.values()])
-
-
-def _reshard(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+# Any: torch's hook is untyped.
+def _split_whole_weights(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let `load_state_dict` take what `Worker.state_dict` gives."""
+    for name, parameter in model.named_parameters(prefix[:-1], remove_duplicate=False):
+        if isinstance(value := state.get(name), Tensor) and not is_sharded(value):
+            state[name] = split_like(value, parameter)

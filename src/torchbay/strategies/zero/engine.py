@@ -88,7 +88,11 @@ def rebuilt(optimizer: Optimizer, groups: Sequence[Mapping[str, object]]) -> Opt
     kind = type(optimizer)
     accepted = inspect.signature(kind).parameters
     settings = {name: each for name, each in optimizer.defaults.items() if name in accepted}
-    return kind([dict(each) for each in groups], **settings)
+    twin = kind([dict(each) for each in groups], **settings)
+    # Some optimizers keep settings as attributes.
+    plain = (int, float, str, tuple, type(None))
+    vars(twin).update({k: v for k, v in vars(optimizer).items() if isinstance(v, plain)})
+    return twin
 
 
 def require_elementwise(optimizer: Optimizer) -> None:
@@ -100,7 +104,7 @@ def require_elementwise(optimizer: Optimizer) -> None:
     values = torch.linspace(-2, 3, 24, device="cpu")
 
     def stepped(parts: Sequence[Tensor]) -> Tensor:
-        parameters = [nn.Parameter(each.clone()) for each in parts]
+        parameters = [each.clone().requires_grad_() for each in parts]
         own = {**optimizer.param_groups[0], "params": parameters, "lr": 0.1}
         probe = rebuilt(optimizer, [own | dict.fromkeys({"fused", "capturable"} & {*own}, False)])
         for _ in range(3):
@@ -111,7 +115,7 @@ def require_elementwise(optimizer: Optimizer) -> None:
 
     try:
         is_same = torch.allclose(stepped([values.view(4, 6)]), stepped([values[:7], values[7:]]))
-    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+    except (TypeError, ValueError, RuntimeError, AssertionError, AttributeError) as error:
         raise MisconfigurationException(f"{problem} A trial step raised: {error}") from error
     if not is_same:
         raise MisconfigurationException(problem)

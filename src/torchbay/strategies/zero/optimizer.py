@@ -53,6 +53,8 @@ class ZeroOptimizer:
         for number, parameter in enumerate(self._trained):
             hook = functools.partial(self._on_gradient, number, parameter)
             cleanups.enter_context(parameter.register_hook(hook))  # type: ignore[no-untyped-call]
+        for parameter in self._names:  # ZeRO flattens them, which channels_last would fail.
+            parameter.data = parameter.data.contiguous()
         groups = optimizer.param_groups
         twin = rebuilt(
             optimizer, [{**groups[at], "params": [*own]} for at, own in self._groups.items()]
@@ -64,7 +66,7 @@ class ZeroOptimizer:
         self._masters = master_partitions(zero, stage, rank)
         is_alone = context.collectives.world_size == 1
         assemble = Assembler(context, None if is_alone else self._lockstep.host_group)
-        state = OptimizerState(optimizer, zero, self._masters, assemble)
+        self._state = state = OptimizerState(optimizer, zero, self._masters, assemble)
         vars(optimizer).update(state_dict=state.get, load_state_dict=state.set)
         if stage == 3:
             show_whole_shapes(model, zero, rank, assemble)
@@ -78,8 +80,10 @@ class ZeroOptimizer:
             after()
             return loss
 
-        # A bound method, because a scheduler wraps the function behind it.
-        vars(self.optimizer)["step"] = types.MethodType(step, self.optimizer)
+        # A bound method, because a scheduler wraps the function behind it. The wrapper runs hooks.
+        vars(self.optimizer)["step"] = types.MethodType(
+            Optimizer.profile_hook_step(step), self.optimizer
+        )
 
     @property
     def gradient_norm(self) -> Tensor:
@@ -121,6 +125,7 @@ class ZeroOptimizer:
                 "would update them all the same. Freeze them before prepare, or use another "
                 "strategy."
             )
+        self._state.follow_reset()
         zero = self._engine.optimizer
         for at, twin in zip(self._groups, zero.optimizer.param_groups, strict=True):
             twin.update({**self.optimizer.param_groups[at], "params": twin["params"]})

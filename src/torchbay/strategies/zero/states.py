@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchbay.distributed.dtensors import full_tensor
-from torchbay.errors import CheckpointError
+from torchbay.errors import CheckpointError, MisconfigurationException
 from torchbay.strategies.zero.partitions import Assembler, MasterPartition, stage_3_partition
 
 
@@ -25,6 +25,22 @@ class OptimizerState:
     ) -> None:
         self._optimizer, self._zero = optimizer, zero
         self._masters, self._assemble = masters, assemble
+        self._mark()
+
+    def follow_reset(self) -> None:
+        """Do to ZeRO's state what ``optimizer.state.clear()`` has done to our marks."""
+        is_kept = [bool(self._optimizer.state.get(each)) for each in self._masters]
+        if any(is_kept) and not all(is_kept):
+            raise MisconfigurationException(
+                "Under strategy='deepspeed', the optimizer's state cannot be reset for only some "
+                "parameters. Clear all of it, or use strategy='fsdp'."
+            )
+        if not any(is_kept):
+            self._zero.optimizer.state.clear()
+            self._mark()
+
+    def _mark(self) -> None:
+        self._optimizer.state.update({each: {"held_by": "deepspeed"} for each in self._masters})
 
     def get(self) -> dict[str, Any]:
         states = {}
@@ -62,6 +78,7 @@ class OptimizerState:
                 else:
                     flat[name] = _copied(value)
         type(self._optimizer).load_state_dict(self._optimizer, {**saved, "state": {}})
+        self._mark()
         is_fused = any(g.get("fused") or g.get("capturable") for g in saved["param_groups"])
         for master, flat in flats.items():
             if is_fused and "step" in flat:  # Only these count their steps on the device.

@@ -1,0 +1,62 @@
+"""What the FSDP runtime remembers of each parameter."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
+
+from torchbay.distributed.dtensors import is_sharded
+from torchbay.errors import MisconfigurationException
+from torchbay.strategies.autograd_graph import trainable
+
+
+@attrs.define(eq=False)
+class Weight:
+    """One parameter, which FSDP swaps for a gathered one while its unit runs."""
+
+    module: nn.Module
+    name: str
+    #: The program's hooks from before sharding. Any: torch leaves them untyped.
+    gradient_hooks: list[Callable[[Tensor], Any]]
+    accumulation_hooks: list[Callable[[Tensor], Any]]
+    sharded: nn.Parameter = attrs.field(init=False)
+    gathered: Tensor | None = None
+    #: Whether its gradient is more than the zeros that stand in for a missing one.
+    is_used: bool = True
+    #: The sharded parameter's own storage and its local tensor, as they were last seen.
+    _data: tuple[object, object] = (None, None)
+
+    @property
+    def path(self) -> str:
+        return f"{type(self.module).__name__}.{self.name}"
+
+    def take_sharded(self) -> None:
+        self.sharded = self.module.get_parameter(self.name)
+        self.require_data_kept()
+        with trainable([self.sharded]):  # A penalty on the weights reaches the shard itself.
+            self.sharded.register_hook(unserializable_hook(lambda _: self.note_use()))  # type: ignore[no-untyped-call]
+
+    def note_use(self) -> None:
+        self.is_used = True
+
+    def require_data_kept(self) -> None:
+        """Assigning to a DTensor's `data` changes its storage, and silently not its values."""
+        storage, local = self._data
+        self._data = self.sharded.untyped_storage(), getattr(self.sharded, "_local_tensor", None)
+        if local is self._data[1] and storage is not self._data[0]:
+            raise MisconfigurationException(
+                f"Under strategy='fsdp', assigning to the data of {self.path} has no effect. "
+                "Change it in place, with copy_ or clamp_ under torch.no_grad()."
+            )
+
+
+def weights_of(unit: nn.Module) -> Iterable[Weight]:
+    """The parameters that no inner unit has taken."""
+    for path, parameter in unit.named_parameters():
+        if not is_sharded(parameter):
+            owner, _, name = path.rpartition(".")
+            before = parameter._backward_hooks or {}  # noqa: SLF001
+            after = parameter._post_accumulate_grad_hooks or {}  # noqa: SLF001
+            yield Weight(unit.get_submodule(owner), name, [*before.values()], [*after.values()])
