@@ -111,9 +111,7 @@ def test_a_crash_or_a_hang_fails_one_check_and_the_rest_go_on(tmp_path):
     rows = dict(
         line.split(maxsplit=1) for line in finished.stdout.partition("\n\n")[0].splitlines()
     )
-    assert rows["sum"].startswith(
-        "expected  the process exited with status 3 in aten.sum.dim_IntList"
-    )
+    assert rows["sum"].startswith("expected  the process exited with status 3 in aten.sum.")
     assert "hung for the time limit of 15 s in aten.cos.default" in rows["cos"]
     assert "was killed by SIGSEGV in aten.tanh.default, during x(B, N).tanh()" in rows["tanh"]
     assert "(see tanh)" in rows["forward"]

@@ -18,7 +18,9 @@ _AFFIXES = re.compile(r"^_?(native_)?|(_with_indices|_dense|_legit)?(_forward|_b
 
 def _key(fault: Fault) -> str:
     """A crash is news even in an operator that is known to give wrong values."""
-    return f"{fault.operator}{' (fatal)' * fault.is_fatal}"
+    name = str(fault.operator)
+    # Without the overload, because a check ends at its first crash and never reaches the others.
+    return f"{name.rpartition('.')[0]} (fatal)" if fault.is_fatal else name
 
 
 class Session:

@@ -34,11 +34,12 @@ class Tracker:
         self._write(_OPERATOR, name)
         try:
             yield
-        except NotImplementedError:
-            self.missing = name
-            raise
-        finally:
+        # Not `finally`: a hung child is interrupted, and the name has to outlast that.
+        except Exception as error:
+            self.missing = name if isinstance(error, NotImplementedError) else self.missing
             self._write(_OPERATOR, "")
+            raise
+        self._write(_OPERATOR, "")
 
     def step(self, description: str, reproduction: str = "", *, is_unusual: bool = False) -> None:
         self._write(_UNUSUAL, "yes" * is_unusual)
