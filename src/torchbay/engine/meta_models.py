@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from torchbay.core.messages import warn
 from torchbay.distributed.dtensors import is_sharded
 from torchbay.errors import MisconfigurationException
+from torchbay.strategies.autograd_graph import trainable
 
 # What an unset tensor holds in each byte, where its type has no NaN.
 _UNSET_BYTE = 0xA5
@@ -19,13 +21,16 @@ def meta_names(model: nn.Module) -> list[str]:
 
 @torch.no_grad()
 def materialize(model: nn.Module, device: torch.device) -> None:
-    """As ``to_empty``, but ties and the tensors that have values survive."""
+    """As ``to_empty``, but ties, hooks, attributes and the tensors that have values survive."""
     owners = [
         (module, name, id(each))
         for module in model.modules()
         for members in (module.named_parameters, module.named_buffers)
         for name, each in members(recurse=False, remove_duplicate=False)
     ]
+
+    # A sharded parameter stays the same object, and torch could not swap one that is held here.
+    before = {id(each): each for each in model.parameters() if not is_sharded(each)}
 
     def allocate(tensor: Tensor) -> Tensor:
         if not tensor.is_meta:
@@ -40,6 +45,19 @@ def materialize(model: nn.Module, device: torch.device) -> None:
     for module, name, tie in owners:
         if first.setdefault(tie, getattr(module, name)) is not getattr(module, name):
             setattr(module, name, first[tie])
+    for tie, old in before.items():
+        if (new := first[tie]) is not old and isinstance(new, nn.Parameter):
+            _carry_over(old, new)
+
+
+def _carry_over(old: nn.Parameter, new: nn.Parameter) -> None:
+    vars(new).update(vars(old))  # Such as a mark that exempts it from weight decay.
+    for hook in (old._backward_hooks or {}).values():  # noqa: SLF001
+        with trainable([new]):
+            new.register_hook(hook)  # type: ignore[no-untyped-call]
+    for hook in (old._post_accumulate_grad_hooks or {}).values():  # noqa: SLF001
+        with trainable([new]):
+            new.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
 
 
 class UnsetTensors:
@@ -53,6 +71,13 @@ class UnsetTensors:
                 f"The buffers {orphans[:5]} of the {type(model).__name__} were built on the meta "
                 "device, and no checkpoint holds them. Set them in `initialize`, or build them on "
                 "the CPU."
+            )
+        # Not an error, as the model may rebuild a cache that is on another device than its input.
+        if strays := list(_meta_attributes(model)):
+            warn(
+                f"The attributes {strays[:5]} of the {type(model).__name__} are still on the meta "
+                "device, where they have no values, and some operators skip such a tensor "
+                "silently. Set them in `initialize`."
             )
         self._hooks = cleanups.enter_context(contextlib.ExitStack())
         if self._names:
@@ -75,6 +100,17 @@ class UnsetTensors:
     def _still_unset(model: nn.Module, names: list[str]) -> list[str]:
         tensors = dict(_named_tensors(model))
         return [name for name in names if name in tensors and _is_unset(_local(tensors[name]))]
+
+
+def _meta_attributes(model: nn.Module) -> Iterator[str]:
+    """The names of meta tensors that are neither parameters nor buffers."""
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if not (isinstance(value, Tensor) and value.is_meta):
+                continue
+            # Pruning, spectral_norm and weight_norm compute theirs before each forward pass.
+            if not (hasattr(module, f"{name}_orig") or hasattr(module, f"{name}_g")):
+                yield f"{path}.{name}".lstrip(".")
 
 
 def _is_unset(tensor: Tensor) -> bool:
