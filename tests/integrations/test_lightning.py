@@ -88,6 +88,18 @@ def test_strategies_that_cannot_work_are_refused():
         assert "loss scaling" in refusal(kwargs, "cpu", 2, strategy="fsdp", precision=16)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp"])
+def test_mixed_precision_that_was_given_to_lightning_itself_is_refused(strategy):
+    import lightning
+
+    from torchbay.integrations.lightning import fabric_kwargs, trainer_kwargs
+
+    for build, kwargs in ((lightning.Trainer, trainer_kwargs), (lightning.Fabric, fabric_kwargs)):
+        said = refusal(build, **kwargs("cpu", 1, strategy=strategy), precision="bf16-mixed")
+        assert "would compute in float32" in said
+
+
 @pytest.mark.parametrize(
     ("variables", "remedy"),
     [

@@ -9,7 +9,9 @@ from typing import ClassVar, Literal
 import attrs
 import torch
 from lightning.fabric.accelerators.accelerator import Accelerator as FabricAccelerator
+from lightning.fabric.plugins import MixedPrecision as FabricMixedPrecision
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.pytorch.plugins import MixedPrecision
 
 from torchbay.core.messages import short_repr
 from torchbay.engine.precision import FULL
@@ -66,6 +68,18 @@ class Options:
         if self.bridge.precision == FULL:
             return None
         return "16-mixed" if self.bridge.precision == "16-mixed" else "bf16-mixed"
+
+    def require_precision(self, plugin: object) -> None:
+        """Given `precision` itself, Lightning autocasts for CUDA on any device not its own."""
+        kind = self.bridge.devices[0].type
+        if not isinstance(plugin, MixedPrecision | FabricMixedPrecision):
+            return
+        if torch.device(plugin.device).type != kind:
+            raise MisconfigurationException(
+                f"Lightning would autocast for {plugin.device} devices, so the {kind} device would "
+                f"compute in float32. Pass precision={plugin.precision!r} to trainer_kwargs or "
+                "fabric_kwargs, and not to Lightning."
+            )
 
     def require_job(self, environment: ClusterEnvironment | None, world_size: int) -> None:
         """Refuse to go on if Lightning has not seen the job that this process is part of."""

@@ -57,9 +57,13 @@ def fabric_kwargs(
     return {"accelerator": TorchbayAccelerator(), "devices": count, "strategy": chosen}
 
 
-# Any, in both methods: the arguments go to Lightning unchanged.
+# Any, in two methods: the arguments go to Lightning unchanged.
 class _Hooked(Strategy):
     options: Options
+
+    def _configure_launcher(self) -> None:
+        self.options.require_precision(self.precision)
+        super()._configure_launcher()
 
     def module_to_device(self, module: torch.nn.Module) -> None:
         # Fabric's users build the optimizer first, so the parameters must stay the same objects.

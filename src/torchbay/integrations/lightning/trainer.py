@@ -103,6 +103,10 @@ def _has_inference_mode(trainer: pl.Trainer) -> bool:
 class _Hooked(Strategy):
     options: Options
 
+    def _configure_launcher(self) -> None:
+        self.options.require_precision(self.precision_plugin)
+        super()._configure_launcher()
+
     def model_to_device(self) -> None:
         if self.model is not None:
             move_keeping_parameters(self.model, self.root_device)
