@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.checkpoint.helpers import assert_equal, assert_refused, both_formats, load, save
-from tests.support.training import net
+from tests.support.training import Tied, net
 
 
 def compiled(model, how):
@@ -101,3 +101,12 @@ def test_a_lazy_model_takes_its_shapes_from_the_checkpoint(tmp_path, sharded):
     saved, model = nn.Linear(3, 2), nn.LazyLinear(2)
     load(save(tmp_path / "a", sharded, model=saved), model=model)
     assert_equal(model.state_dict(), saved.state_dict())
+
+
+@both_formats
+def test_separate_weights_that_are_loaded_into_tied_ones_are_warned_of(tmp_path, sharded):
+    saved = Tied()
+    load(save(tmp_path / "a", sharded, model=saved), model=Tied())
+    saved.blocks[1][0].weight = nn.Parameter(saved.blocks[0][0].weight + 1)
+    with pytest.warns(UserWarning, match="blocks.0.0.weight and blocks.1.0.weight are tied"):
+        load(save(tmp_path / "a", sharded, model=saved), model=Tied())

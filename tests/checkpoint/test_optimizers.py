@@ -118,3 +118,31 @@ def test_a_group_that_the_factory_no_longer_makes_is_not_added(tmp_path):
         return head_only(worker)
 
     assert_refused(tmp_path / "a", r"groups have \[2\]", **run(job))
+
+
+@both_formats
+@pytest.mark.parametrize("is_thawed", [True, False])
+def test_layers_that_the_saved_run_thawed_or_froze_are_warned_of(tmp_path, sharded, is_thawed):
+    saved, model = twins(), twins()
+    optimizer = trained(tmp_path / "a", sharded, saved, saved.parameters())
+    (model if is_thawed else saved)[0].requires_grad_(False)
+    save(tmp_path / "a", sharded, model=saved, optimizer=optimizer)
+    with pytest.warns(UserWarning, match=f"2 parameter.*0.weight of 'model' had {is_thawed}"):
+        load(tmp_path / "a", model=model, optimizer=adam(model.parameters()))
+
+
+def test_a_layer_that_never_trained_may_be_frozen_after_the_load(tmp_path):
+    saved, model = twins(), twins()
+    saved[0].requires_grad_(False)
+    trained(tmp_path / "a", False, saved, saved.parameters())
+    load(tmp_path / "a", model=model, optimizer=adam(model.parameters()))
+
+
+def test_activation_checkpointing_may_be_turned_on_for_a_resume(tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    saved, model = twins(), twins()
+    wanted = trained(tmp_path / "a", False, saved, saved.parameters())
+    model[0] = checkpoint_wrapper(model[0])
+    load(tmp_path / "a", model=model, optimizer=(found := adam(model.parameters())))
+    assert_equal(found.state_dict()["state"], wanted.state_dict()["state"])

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import os
+import shutil
 import warnings
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 from torch import nn
 
 from tests.checkpoint.helpers import assert_equal, load, run, save, shards_of, train
+from tests.integrations.chips import warnings_of
 from tests.support.processes import call
 from tests.support.training import Tied, adam, seeded
 from torchbay import CheckpointError, Engine
@@ -126,6 +129,31 @@ def on_a_grid(worker, folder):
 
 def test_replicas_and_blocks_of_any_layout(tmp_path):
     Engine(accelerator="cpu", devices=4).spawn(functools.partial(on_a_grid, folder=tmp_path))
+
+
+def with_a_disk_each(worker, folder):
+    """Each rank's working directory stands for the disk of its own machine."""
+    (folder / str(worker.rank)).mkdir()
+    os.chdir(folder / str(worker.rank))
+    for name, sharded in FORMATS.items():
+        saves = [folder / f"{name}-{number}" for number in range(2)]
+        for number, path in enumerate(saves):
+            worker.save(path, {"x": torch.tensor(number + 1)}, sharded=sharded)
+        duplicate, found = shutil.copytree if sharded else shutil.copy, torch.tensor(0)
+        duplicate(saves[worker.rank], f"stale-{name}")
+        with pytest.raises(CheckpointError, match="Ranks 0 and 1 found different checkpoints"):
+            worker.load(f"stale-{name}", {"x": found})
+        assert found == 0
+        assert not warnings_of(worker.load, duplicate(saves[1], f"{name}-{worker.rank}"))
+
+        said = warnings_of(worker.load, saves[worker.rank])
+        assert ("not the checkpoint that rank 0 loads" in said) == (worker.rank == 1)
+        said = warnings_of(worker.save, saves[worker.rank], {}, sharded=sharded)
+        assert ("the ranks write one checkpoint together" in said) == (worker.rank == 1)
+
+
+def test_ranks_that_name_or_find_different_checkpoints(tmp_path):
+    Engine(accelerator="cpu", devices=2).spawn(functools.partial(with_a_disk_each, folder=tmp_path))
 
 
 def on_the_simulated_device(folder):

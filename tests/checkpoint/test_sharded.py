@@ -202,3 +202,11 @@ def test_random_numbers_go_on_from_the_save(tmp_path, sharded):
         return first, torch.rand(3)
 
     assert_equal(*run(draws))
+
+
+@both_formats
+def test_a_container_that_is_not_filled_is_warned_of(tmp_path, sharded):
+    path = save(tmp_path / "a", sharded, average={"w": [torch.ones(1)]}, options={"lr": 0.1})
+    assert load(path, options={"lr": 0.5})["options"] == {"lr": 0.1}
+    with pytest.warns(UserWarning, match="does not fill the dict given as 'average'"):
+        assert load(path, average={"w": [torch.zeros(1)]})["average"]["w"][0] == 1

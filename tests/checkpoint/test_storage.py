@@ -137,3 +137,24 @@ def test_a_killed_job_does_not_block_the_next(tmp_path):
         assert names_in(tmp_path) == [".torchbay.lock"]
         enter(tmp_path)
     assert names_in(tmp_path) == []
+
+
+@both_formats
+def test_a_file_system_that_cannot_sync_a_folder(tmp_path, monkeypatch, sharded):
+    def only_files(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr("os.fsync", only_files)
+    assert load(save(tmp_path / "a", sharded, x=1)) == {"x": 1}
+
+
+@both_formats
+def test_names_that_are_not_plain_paths(tmp_path, monkeypatch, sharded):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert load(save("~/a.safetensors", sharded, x=1)) == {"x": 1}
+    for action in (load, lambda path: save(path, sharded)):
+        with pytest.raises(CheckpointError, match="is a URL"):
+            action("s3://bucket/a")
+    assert names_in(tmp_path) == ["a.safetensors"]

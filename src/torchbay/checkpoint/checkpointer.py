@@ -1,6 +1,7 @@
 """Saving and loading with all ranks agreed on the outcome."""
 
 import os
+import re
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchbay.checkpoint import file, storage
-from torchbay.checkpoint.agreement import agreed
+from torchbay.checkpoint.agreement import agreed, require_same_source, warn_of_other_targets
 from torchbay.checkpoint.encoding import VERSIONS_ATTRIBUTE
 from torchbay.checkpoint.loading import Load, kind_of
 from torchbay.checkpoint.optimizers import Parameters, describe
@@ -19,7 +20,7 @@ from torchbay.checkpoint.shard_reader import ShardSource
 from torchbay.checkpoint.shard_writer import write_sharded
 from torchbay.checkpoint.source import RUN_KEY, VERSION_KEY, Source
 from torchbay.checkpoint.states import Stateful, on_host, read_whole
-from torchbay.core.messages import short_repr
+from torchbay.core.messages import short_repr, warn
 from torchbay.distributed.collectives import Collectives
 from torchbay.errors import CheckpointError
 
@@ -49,7 +50,8 @@ class Checkpointer:
         self, path: str | os.PathLike[str], contents: Mapping[str, object], *, sharded: bool = False
     ) -> None:
         _require_keys(contents)
-        path, ranks = Path(path), self._ranks
+        path, ranks = _local_path(path), self._ranks
+        warn_of_other_targets(path, ranks)
         states = {
             key: each.state_dict() if isinstance(each, Stateful) else each
             for key, each in contents.items()
@@ -79,9 +81,10 @@ class Checkpointer:
     # Any: a checkpoint holds whatever its writer put there.
     def load(self, path: str | os.PathLike[str], objects: Mapping[str, object]) -> dict[str, Any]:
         _require_keys(objects)
-        path, ranks = Path(path), self._ranks
+        path, ranks = _local_path(path), self._ranks
         with agreed(ranks):
             source = _open(path, verify=True)
+        require_same_source(path, source.identity, ranks)
         with agreed(ranks):
             load = Load(path, source.contents, objects)
             load.require_fit()
@@ -104,6 +107,13 @@ class Checkpointer:
         for key, each in objects.items():
             if isinstance(each, Optimizer) and key in first_groups:
                 self._first_groups[each] = first_groups[key]
+            if key not in filled and _holds_state(each):
+                warn(
+                    f"load does not fill the {type(each).__name__} given as {key!r}; it returns "
+                    "the saved value under that key. Give each tensor or object a key of its own, "
+                    f"or pass {{{key!r}: None}} and use the result."
+                )
+        load.warn_of_changes()
         return rest
 
     def _rest(
@@ -137,6 +147,23 @@ def _is_large_state(saved: object) -> bool:
     """Whether this is the state of a model or of an optimizer."""
     is_optimizers = isinstance(saved, Mapping) and {"state", "param_groups"} <= saved.keys()
     return is_optimizers or hasattr(saved, VERSIONS_ATTRIBUTE)
+
+
+def _holds_state(value: object) -> bool:
+    """Whether this is a container of things that `load` would fill if each had its own key."""
+    if not isinstance(value, dict | list | tuple):
+        return False
+    parts = value.values() if isinstance(value, dict) else value
+    return any(isinstance(each, Stateful | Tensor) or _holds_state(each) for each in parts)
+
+
+def _local_path(path: str | os.PathLike[str]) -> Path:
+    if isinstance(path, str) and re.match(r"\w[\w+]+://", path):
+        raise CheckpointError(
+            f"{short_repr(path)} is a URL, but a checkpoint needs a path in the file system. Mount "
+            "the storage, or copy the checkpoint to or from it."
+        )
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on "~name"
 
 
 def _require_keys(contents: object) -> None:

@@ -3,6 +3,7 @@
 import bisect
 import ctypes
 import functools
+import hashlib
 import mmap
 import pickle
 import struct
@@ -11,7 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -72,6 +73,7 @@ class FileSource:
 
     def __init__(self, path: Path, *, verify: bool) -> None:
         self._mapped: list[torch.UntypedStorage] = []
+        self.identity = ""
         try:
             contents = self._load(path, verify)
         except OSError as error:
@@ -111,7 +113,12 @@ class FileSource:
         while True:
             self._mapped.clear()
             with path.open("rb") as file:
-                if not _check_archive(file, verify):
+                with zipfile.ZipFile(file) as archive:
+                    can_map = _check_archive(archive, verify)
+                    checksums = sorted(each.CRC for each in archive.infolist() if each.file_size)
+                self.identity = hashlib.sha256(repr(checksums).encode()).hexdigest()
+                # Given a name with this ending, torch would expect that format.
+                if not can_map or path.name.endswith(".safetensors"):
                     file.seek(0)
                     return torch.load(file, map_location="cpu", weights_only=True)
                 contents = torch.load(path, map_location=self._note, weights_only=True, mmap=True)
@@ -141,22 +148,21 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
-def _check_archive(file: IO[bytes], verify: bool) -> bool:
+def _check_archive(archive: zipfile.ZipFile, verify: bool) -> bool:
     """Raise if the zip archive is damaged, and say whether its bytes can be used where they lie."""
     can_map = True
-    with zipfile.ZipFile(file) as archive:
-        for entry in archive.infolist():
-            # Python reads such an entry, but torch skips it and uses uninitialized memory.
-            if entry.external_attr & _FOLDER_ATTRIBUTE and entry.file_size:
-                raise zipfile.BadZipFile(f"{entry.filename} is marked as a folder")
-            if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise zipfile.BadZipFile(f"{entry.filename} has an unknown compression")
-            can_map &= entry.compress_type == zipfile.ZIP_STORED
-            if entry.filename.endswith("/byteorder"):
-                can_map &= archive.read(entry) == sys.byteorder.encode()
-            # torch does not verify checksums, so a damaged tensor would load without a word.
-            if verify or not entry.filename.rpartition("/")[2].isdigit():
-                _read_through(archive, entry)
+    for entry in archive.infolist():
+        # Python reads such an entry, but torch skips it and uses uninitialized memory.
+        if entry.external_attr & _FOLDER_ATTRIBUTE and entry.file_size:
+            raise zipfile.BadZipFile(f"{entry.filename} is marked as a folder")
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise zipfile.BadZipFile(f"{entry.filename} has an unknown compression")
+        can_map &= entry.compress_type == zipfile.ZIP_STORED
+        if entry.filename.endswith("/byteorder"):
+            can_map &= archive.read(entry) == sys.byteorder.encode()
+        # torch does not verify checksums, so a damaged tensor would load without a word.
+        if verify or not entry.filename.rpartition("/")[2].isdigit():
+            _read_through(archive, entry)
     return can_map
 
 

@@ -85,6 +85,13 @@ class Load:
                     read = read_like(source, self._saved[key], target, in_place=True)
                     target.copy_(read)  # Nothing to do if it was read in place.
 
+    def warn_of_changes(self) -> None:
+        """After `apply`, name what differs from the saved run in ways that it could not mend."""
+        for model in self._models.values():
+            model.warn_of_changes()
+        for optimizer in self._optimizers.values():
+            optimizer.warn_of_changes()
+
     def _problems(self, key: str) -> Iterator[str]:
         if key not in self._saved:
             yield f"{key!r} is not in the file.{did_you_mean(key, self._saved)}"

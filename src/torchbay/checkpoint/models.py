@@ -10,16 +10,17 @@ from torch import Tensor, nn
 from torchbay.checkpoint.encoding import VERSIONS_ATTRIBUTE
 from torchbay.checkpoint.source import Source
 from torchbay.checkpoint.states import read_like, read_state, tensor_mismatches
-from torchbay.core.messages import describe_error
+from torchbay.core.messages import describe_error, warn
+from torchbay.distributed.dtensors import is_in_blocks, local_block
 from torchbay.errors import CheckpointError
 
-_COMPILED = "_orig_mod"
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 _EXTRA_STATE = "_extra_state"
 
 
 def plain_name(name: str) -> str:
-    """The name that a part of a model has without `torch.compile`."""
-    return ".".join(each for each in str(name).split(".") if each != _COMPILED)
+    """The name that a part of a model has without `torch.compile` or `checkpoint_wrapper`."""
+    return ".".join(each for each in str(name).split(".") if each not in _WRAPPERS)
 
 
 # Any, throughout: a state holds whatever its owner put there.
@@ -36,6 +37,8 @@ class ModelLoad:
         self._versions = _versions(saved, self._current)
         #: Buffers of another shape than the saved one. A model may resize those as it loads.
         self._resized = [key for key in self._saved if self._is_resized_buffer(key)]
+        #: For each tied parameter, a sum of what was read under each of its names.
+        self._sums: dict[str, dict[str, str]] = collections.defaultdict(dict)
 
     @property
     def state(self) -> Mapping[str, Any]:
@@ -86,14 +89,24 @@ class ModelLoad:
         self._current = self._model.state_dict()
 
     def fill(self, source: Source) -> None:
-        state = self._new_state({})
+        state, ties = self._new_state({}), _tied_names(self._model)
         for key, saved in self._saved.items():
             own = self._current.get(key)
             if isinstance(saved, Tensor) and _has_fixed_shape(key, own):
                 state[key] = read_like(source, saved, own, in_place=True)
+                if key in ties:  # Now, as the next of its names overwrites it.
+                    self._sums[ties[key]][key] = _local_sum(state[key])
             else:
                 state[key] = read_state(source, saved, own)
         self._model.load_state_dict(state)
+
+    def warn_of_changes(self) -> None:
+        for sums in self._sums.values():
+            if len(set(sums.values())) > 1:
+                warn(
+                    f"{' and '.join(sums)} are tied in this model, but differ in the checkpoint, "
+                    "so only one of them was kept. Build the model as it was saved."
+                )
 
     def _new_state(self, values: Mapping[str, Any]) -> dict[str, Any]:
         state = collections.OrderedDict(values)
@@ -113,6 +126,21 @@ class ModelLoad:
             return False
         # One that is None is not in the state yet.
         return buffer is None or isinstance(own, Tensor)
+
+
+def _tied_names(model: nn.Module) -> dict[str, str]:
+    """For each name of a parameter that has several, the first of them."""
+    names: dict[Tensor, list[str]] = collections.defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+    return {name: tie[0] for tie in names.values() if len(tie) > 1 for name in tie}
+
+
+def _local_sum(tensor: Tensor) -> str:
+    """As text, in which NaN equals itself. Comparing the values would need a second copy."""
+    local = local_block(tensor).tensor if is_in_blocks(tensor) else None
+    can_sum = type(local) is Tensor and local.is_floating_point() and local.itemsize > 1
+    return repr(local.sum().item()) if local is not None and can_sum else ""
 
 
 def _has_fixed_shape(key: str, value: object) -> bool:

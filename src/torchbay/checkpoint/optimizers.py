@@ -16,6 +16,7 @@ from torchbay.checkpoint.models import plain_name
 from torchbay.checkpoint.source import Source
 from torchbay.checkpoint.states import read_like, read_whole
 from torchbay.checkpoint.trees import KeyPath, map_tensors, tensors_in
+from torchbay.core.messages import warn
 from torchbay.distributed.dtensors import is_in_blocks, is_sharded, local_block
 
 #: What torch's optimizers keep for each element of a parameter.
@@ -118,6 +119,23 @@ class OptimizerLoad:
         rest = {**self._saved, "state": others, "param_groups": None}
         rest = read_whole(source, rest)
         optimizer.load_state_dict(rest | {"state": rest["state"] | state, "param_groups": groups})
+
+    def warn_of_changes(self) -> None:
+        """A run that froze or unfroze layers as it went will not do so again after a resume."""
+        changed = []
+        for at, entries in enumerate(self._entries):
+            numbers = self._saved_groups[at]["params"]
+            for entry, parameter, number in zip(entries, self._named(at), numbers, strict=True):
+                if parameter is not None and parameter.requires_grad != entry[2]:
+                    # One that never trained was frozen from the start, and may be again.
+                    changed += [entry] if entry[2] or number in self._saved["state"] else []
+        if changed:
+            model, name, was_trainable = changed[0]
+            warn(
+                f"{len(changed)} parameter(s) have another requires_grad than when they were "
+                f"saved: {name} of {model!r} had {was_trainable}. Loading does not change that, so "
+                "if the saved run froze or unfroze them as it went, do the same again."
+            )
 
     def _read(
         self, source: Source, saved: Any, live: Any, parameter: Tensor, reusable: set[Tensor]

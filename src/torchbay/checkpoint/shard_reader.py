@@ -26,6 +26,7 @@ class ShardSource:
         self._holders: dict[str, list[Shard]] = collections.defaultdict(list)
         with self._explained("Use another copy, and check that every machine can reach it."):
             manifest = read_manifest(path)
+            self.identity = manifest.folder
             self._folder, self._shards = path / manifest.folder, manifest.shards
             # Any: a checkpoint holds whatever its writer put there.
             self.contents: dict[str, Any] = decode(manifest.contents, self._stand_in)

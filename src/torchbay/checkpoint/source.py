@@ -19,6 +19,10 @@ class Source(Protocol):
     def contents(self) -> dict[str, Any]:
         """All that was saved. Of its tensors, only the shapes and types may be used directly."""
 
+    @property
+    def identity(self) -> str:
+        """The same for copies of one checkpoint, and different for another."""
+
     def read(self, saved: Tensor) -> Tensor:
         """All of a saved tensor, in host memory of its own."""
 

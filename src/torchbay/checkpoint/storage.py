@@ -1,6 +1,7 @@
 """Putting a file or a folder in place all or nothing, finding it, and removing it."""
 
 import contextlib
+import errno
 import glob
 import os
 import shutil
@@ -106,7 +107,12 @@ def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
     if os.name == "posix":
         with _opened(path) as descriptor:
-            os.fsync(descriptor)
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                # Some network file systems cannot sync a folder.
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
+                    raise
 
 
 def remove_leftovers(path: Path) -> None:
