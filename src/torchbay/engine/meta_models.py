@@ -29,7 +29,7 @@ def materialize(model: nn.Module, device: torch.device) -> None:
         for name, each in members(recurse=False, remove_duplicate=False)
     ]
 
-    # A sharded parameter stays the same object, and torch could not swap one that is held here.
+    # torch replaces these. A sharded parameter stays the same object.
     before = {id(each): each for each in model.parameters() if not is_sharded(each)}
 
     def allocate(tensor: Tensor) -> Tensor:
