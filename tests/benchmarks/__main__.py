@@ -3,7 +3,16 @@
 import argparse
 import importlib
 
-PARTS = ["loops", "two_processes", "starting", "registries", "memory", "sharding", "conformance"]
+PARTS = [
+    "loops",
+    "two_processes",
+    "fits",
+    "starting",
+    "registries",
+    "memory",
+    "sharding",
+    "conformance",
+]
 
 parser = argparse.ArgumentParser(prog="tox -e bench --", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)

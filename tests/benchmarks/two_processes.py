@@ -4,38 +4,22 @@ import functools
 import os
 
 import attrs
-import torch
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.benchmarks import problem
+from tests.benchmarks import problem, tasks
 from tests.benchmarks.problem import mlp, sgd
 from tests.benchmarks.ratios import interleaved, ratios, timed
 from torchbay import Engine
 from torchbay.strategies import DDP
 
-WORDS, WIDTH = 4096, 384
 PLAIN, SEARCHING = "torch's DDP", "torch's DDP, find_unused_parameters=True"
-
-
-def transformer():
-    """10.2 million parameters."""
-    torch.manual_seed(0)
-    layers = (nn.TransformerEncoderLayer(WIDTH, 6, 4 * WIDTH, batch_first=True) for _ in range(4))
-    return nn.Sequential(
-        nn.Embedding(WORDS, WIDTH), *layers, nn.Linear(WIDTH, WORDS), nn.Flatten(0, 1)
-    )
-
-
-def sentences(count):
-    return [(torch.randint(WORDS, (4, 32)), torch.randint(WORDS, (128,))) for _ in range(count)]
 
 
 @attrs.frozen
 class Case:
     name: str
     model: object
-    batches: object
+    rows: object
     steps: int
     rounds: int
     strategy: DDP
@@ -44,9 +28,9 @@ class Case:
 
 FAST = DDP(find_unused_parameters=False)
 CASES = [
-    Case("MLP, find_unused_parameters=False", mlp, problem.make_batches, 100, 61, FAST, PLAIN),
-    Case("MLP, default", mlp, problem.make_batches, 100, 61, DDP(), SEARCHING),
-    Case("transformer, default", transformer, sentences, 2, 41, DDP(), PLAIN),
+    Case("MLP, find_unused_parameters=False", mlp, tasks.points, 100, 21, FAST, PLAIN),
+    Case("MLP", mlp, tasks.points, 100, 21, DDP(), SEARCHING),
+    Case("transformer", tasks.transformer, tasks.sentences, 3, 15, DDP(), PLAIN),
 ]
 
 
@@ -84,18 +68,24 @@ def take_turns(worker, case):
     }
     # The peers run torch's plain DDP.
     loops |= peers(parts) if case.baseline == PLAIN else {PLAIN: by_hand(False)}
-    batches = case.batches(case.steps)
 
     def together(*loop):
         worker.barrier()
-        return timed(*loop, batches)()
+        return timed(*loop)()
 
-    turns = {name: functools.partial(together, *each) for name, each in loops.items()}
-    return interleaved(turns, case.rounds)
+    figures = {}
+    for kind, loaders in tasks.loaders(case.rows(case.steps), worker.rank).items():
+        turns = {
+            name: functools.partial(together, *each, loaders.of(name))
+            for name, each in loops.items()
+        }
+        figures[kind] = interleaved(turns, case.rounds)
+    return figures
 
 
 def measure():
     for case in CASES:
         engine = Engine(accelerator="cpu", devices=2, strategy=case.strategy)
-        figures = engine.spawn(take_turns, case)[0]
-        yield from ratios(f"Step, two processes, {case.name}", figures, "µs", 1e6 / case.steps)
+        for kind, figures in engine.spawn(take_turns, case)[0].items():
+            measure = f"Step, two processes, {case.name}, {kind}"
+            yield from ratios(measure, figures, "µs", 1e6 / case.steps)
