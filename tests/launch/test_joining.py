@@ -5,6 +5,7 @@ import ipaddress
 import os
 import shutil
 import subprocess
+import sys
 import time
 
 import psutil
@@ -141,6 +142,16 @@ class Stuck(Host):
 def failing(folder):
     joining._CLEAN_UP_SECONDS = 1
     Engine(accelerator=Stuck()).spawn(lambda worker: 1 / 0 if worker.rank else time.sleep(600))
+
+
+def exiting(folder):
+    joining._CLEAN_UP_SECONDS = 1
+    Engine(accelerator=Stuck()).spawn(lambda w: sys.exit(3) if w.rank else time.sleep(600))
+
+
+def test_a_rank_that_exits_ends_even_if_its_clean_up_blocks(tmp_path):
+    with tasks("exiting", tmp_path, rank_variables()) as (_, second):
+        assert second.wait(200) == 1
 
 
 def test_an_error_is_shown_and_ends_the_rank_even_if_its_clean_up_blocks(tmp_path):

@@ -143,6 +143,22 @@ def test_gradients_and_their_hooks_arrive():
     assert copy.grad.tolist() == [25, 25]
 
 
+def test_a_graph_that_stays_behind_is_refused_only_if_a_gradient_reaches_it():
+    layer = nn.Linear(2, 3)
+    layer.transposed = layer.weight.t()
+    copy = sent(layer)
+    (copy.weight.sum() + copy.transposed.detach().sum()).backward()
+    with pytest.raises(MisconfigurationException, match=r"\(2, 3\) with grad_fn TBackward0"):
+        copy.transposed.sum().backward()
+
+
+def test_a_tensor_whose_memory_was_freed_is_refused():
+    view = torch.ones(4)[1:]
+    view.untyped_storage().resize_(0)
+    with pytest.raises(MisconfigurationException, match="memory was freed"):
+        returned(view)
+
+
 def test_a_parametrization_still_caches():
     model = nn.utils.parametrizations.weight_norm(nn.LSTM(2, 2), "weight_hh_l0")
     copy = sent(model)

@@ -13,7 +13,7 @@ from tests.support.training import assert_same
 pytestmark = pytest.mark.slow
 
 FOLDER = Path(__file__).with_name("scripts")
-SCRIPTS = ["own_modules", "wrapped_model", "side_effects", "settings"]
+SCRIPTS = ["own_modules", "wrapped_model", "side_effects", "settings", "one_object"]
 
 
 def run_scripts(folder):

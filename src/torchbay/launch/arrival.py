@@ -14,6 +14,7 @@ from torchbay.launch import module_state, pickling, tensors
 from torchbay.launch.left_behind import default_device
 from torchbay.launch.module_state import Variable
 from torchbay.launch.output import OutputSetup
+from torchbay.launch.patches import Patches
 from torchbay.launch.pickling import Packer, Parcel
 from torchbay.launch.relay import WorkerEnd
 from torchbay.launch.sources import Finder, Source, own_sources
@@ -28,12 +29,18 @@ class Delivery:
     sources: dict[str, Source]
     output: OutputSetup
     default_device: str
+    patches: Patches
     #: Holds `first`, the task, torch's settings, and the modules' variables that the task shares.
     parcel: Parcel
 
 
 def prepare(
-    what: str, first: object, task: object, imports: Sequence[str], arena: BinaryIO
+    what: str,
+    first: object,
+    task: object,
+    imports: Sequence[str],
+    patches: Patches,
+    arena: BinaryIO,
 ) -> tuple[Delivery, module_state.Answers]:
     """In the caller. `first` is unpickled ahead of the task, after `imports`."""
     sources = own_sources()
@@ -42,7 +49,8 @@ def prepare(
         packer.add(value)
     shared = module_state.shared_with(packer, list(sources))
     packer.add(shared)
-    delivery = Delivery(imports, sources, OutputSetup.current(), default_device(), packer.finish())
+    setup = OutputSetup.current(), default_device(), patches
+    delivery = Delivery(imports, sources, *setup, packer.finish())
     return delivery, module_state.Answers(arena, shared)
 
 
@@ -68,6 +76,8 @@ class Receiver:
             for name in delivery.imports:
                 importlib.import_module(name)
         with self._finder.importing():
+            for name in delivery.patches.modules:
+                importlib.import_module(name)
             loaded = pickling.load(delivery.parcel, self._arena)
             task: Callable[..., object] = loaded.values[1]
             settings, self._shared = loaded.values[2:]
@@ -75,6 +85,7 @@ class Receiver:
         settings.apply()
         output.forward_logging(tell)
         output.forward_warnings(tell)
+        delivery.patches.apply()
         return task
 
     def settle_on(self, device: torch.device) -> None:

@@ -1,8 +1,7 @@
-"""Repeating on the caller's objects what a worker did to its copies of them.
+"""Noticing what a worker does to its copies of the caller's objects.
 
 The worker notes all that the objects refer to, and how each part is reached. Afterwards it sends
-the parts that differ. The caller reaches its own by the same steps and changes them in place, so
-a list that the script also holds is filled as it would be on one device.
+the parts that differ.
 """
 
 from __future__ import annotations
@@ -12,17 +11,22 @@ import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.hooks import RemovableHandle
 
 from torchbay.errors import MisconfigurationException
-from torchbay.launch.pickling import Packer, Parcel, digest, load, pack
-from torchbay.launch.references import ATOMS, Step, attributes, extended, referents, variables
+from torchbay.launch.pickling import Packer, digest, pack
+from torchbay.launch.references import ATOMS, Step, attributes, referents, variables
+from torchbay.launch.replay import Change, Changes, Link
 from torchbay.launch.sources import is_own
+
+__all__ = ["Changes", "Watch"]
 
 _COLLECTIONS = (dict, list, set, collections.deque)
 _OPEN = (
@@ -34,69 +38,34 @@ _OPEN = (
     MethodType,
     functools.partial,
 )
-_UNWATCHED = (ModuleType, logging.Logger, torch.utils.data.Dataset, torch.utils.data.DataLoader)
+_UNWATCHED = (ModuleType, logging.Logger, RemovableHandle, Dataset, DataLoader)
 _MODEL_PARTS = ("_modules", "_parameters", "_buffers")
-
-
-@attrs.frozen
-class _Link:
-    """How a part is reached: from the part of that number, or from the sequence of roots."""
-
-    holder: int | None
-    step: Step
-
-
-@attrs.frozen
-class _Change:
-    part: int
-    kind: Literal["set", "delete", "contents", "values", "state"]
-    name: str = ""
-    #: Any: what fits `kind`.
-    value: Any = None
-
-
-@attrs.frozen
-class Lost:
-    """A change that could not be brought back."""
-
-    root: int
-    name: str
-
-
-@attrs.frozen
-class Changes:
-    links: list[_Link]
-    parcel: Parcel
-    lost: list[_Change]
-
-    def apply(self, roots: Sequence[object]) -> list[Lost]:
-        """In the caller."""
-        parts = _Parts(tuple(roots), self.links)
-        changes: list[_Change] = load(self.parcel, look_up=parts.get).values[0]
-        targets = [parts.get(each.part) for each in changes]  # Before the steps lead elsewhere.
-        missing = [each for each, target in zip(changes, targets, strict=True) if target is None]
-        lost = [parts.describe(each) for each in (*self.lost, *missing)]
-        for change, target in zip(changes, targets, strict=True):
-            if target is not None:
-                _apply(change, target)
-        return lost
+# What torch and the strategies look after. The last two are a recurrent layer's.
+_MODEL_INTERNALS = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 
 
 class Watch:
-    """In the worker. The layers and weights of `fixed` may be referred to, but are not watched."""
+    """In the worker. Of `fixed`, a model, only the layers' other attributes are watched."""
 
     def __init__(self, roots: Sequence[object], fixed: nn.Module) -> None:
         self._values: list[object] = []
-        self._links: list[_Link] = []
+        self._links: list[Link] = []
         self._numbers: dict[int, int] = {}
         self._before: dict[int, _Snapshot] = {}
-        starts = [(_Link(None, Step("item", at)), each) for at, each in enumerate(roots)]
+        starts = [(Link(None, Step("item", at)), each) for at, each in enumerate(roots)]
         self._walk([pair for pair in starts if pair[1] is fixed], _model_parts)
+        self._layers = {
+            number: _layer_attributes(each)
+            for number, each in enumerate(self._values)
+            if isinstance(each, nn.Module)
+        }
+        for number, found in self._layers.items():
+            starts += ((Link(number, Step("attribute", name)), found[name]) for name in found)
         self._walk(starts, self._watch)
 
     def _walk(
         self,
-        starts: Iterable[tuple[_Link, object]],
+        starts: Iterable[tuple[Link, object]],
         visit: Callable[[int, object], Iterable[tuple[Step, object]]],
     ) -> None:
         queue = collections.deque(starts)
@@ -106,7 +75,7 @@ class Watch:
                 number = self._numbers[id(value)] = len(self._values)
                 self._values.append(value)
                 self._links.append(link)
-                queue.extend((_Link(number, step), each) for step, each in visit(number, value))
+                queue.extend((Link(number, step), each) for step, each in visit(number, value))
 
     def _watch(self, number: int, value: object) -> Iterable[tuple[Step, object]]:
         is_root = self._links[number].holder is None
@@ -123,6 +92,13 @@ class Watch:
             for number, before in self._before.items()
             for change in before.changes(number, self._values[number])
         ]
+        for number, known in self._layers.items():
+            found += (
+                Change(number, "set", name, each)
+                for name, each in vars(self._values[number]).items()
+                # Strategies add attributes of their own, but no tensors.
+                if (known[name] is not each if name in known else type(each) is Tensor)
+            )
         try:
             return Changes(self._links, pack("A change", found, keys=self._numbers), [])
         except MisconfigurationException:
@@ -133,7 +109,7 @@ class Watch:
         ]
         return Changes(self._links, pack("A change", sent, keys=self._numbers), lost)
 
-    def _pickles(self, change: _Change) -> bool:
+    def _pickles(self, change: Change) -> bool:
         try:
             Packer("It", keys=self._numbers).add(change)
         except MisconfigurationException:
@@ -153,29 +129,31 @@ class _Snapshot:
     @classmethod
     def of(cls, value: object, *, is_open: bool) -> _Snapshot:
         if not is_open:
-            return cls({}, [], digest(value.detach().cpu() if isinstance(value, Tensor) else value))
+            if isinstance(value, Tensor) and not value.is_meta:
+                value = value.detach().cpu()
+            return cls({}, [], digest(value))
         members = list(value) if isinstance(value, _COLLECTIONS) else []
         members += value.values() if isinstance(value, dict) else ()
         named = variables(value) if isinstance(value, FunctionType) else attributes(value)
         return cls({name: each for name, each in named.items() if name[:2] != "__"}, members)
 
-    def changes(self, part: int, value: object) -> Iterator[_Change]:
+    def changes(self, part: int, value: object) -> Iterator[Change]:
         now = _Snapshot.of(value, is_open=self.digest is None)
         if now.digest != self.digest:
             if isinstance(value, Tensor | np.ndarray):
-                yield _Change(
+                yield Change(
                     part,
                     "values",
                     value=value.detach() if isinstance(value, Tensor) else value.view(),
                 )
             else:
-                yield _Change(part, "state", value=_StateOf(value))
+                yield Change(part, "state", value=_StateOf(value))
         if list(map(id, now.members)) != list(map(id, self.members)):
-            yield _Change(part, "contents", value=now.members)
+            yield Change(part, "contents", value=now.members)
         for name, each in now.named.items():
             if name not in self.named or self.named[name] is not each:
-                yield _Change(part, "set", name, each)
-        yield from (_Change(part, "delete", name) for name in self.named.keys() - now.named.keys())
+                yield Change(part, "set", name, each)
+        yield from (Change(part, "delete", name) for name in self.named.keys() - now.named.keys())
 
 
 @attrs.frozen
@@ -192,79 +170,20 @@ class _StateOf:
         return list, ([state],)
 
 
-class _Parts:
-    """The caller's own objects, by the worker's numbers."""
-
-    def __init__(self, roots: tuple[object, ...], links: Sequence[_Link]) -> None:
-        self._roots, self._links = roots, links
-        self._referents: dict[int | None, dict[Step, object]] = {None: dict(referents(roots))}
-
-    def get(self, number: int) -> object:
-        """``None`` for a part that only the worker's copy has."""
-        found: object = None
-        for link in self._path(number):
-            if link.holder not in self._referents:
-                self._referents[link.holder] = dict(referents(found))
-            found = self._referents[link.holder].get(link.step)
-        return found
-
-    def describe(self, change: _Change) -> Lost:
-        first, *rest = self._path(change.part)
-        root = int(first.step.key)
-        name = type(self._roots[root]).__name__
-        for link in rest:
-            if link.holder is not None and (holder := self.get(link.holder)) is not None:
-                name = extended(name, holder, link.step)
-        if change.name and isinstance(self.get(change.part), FunctionType):
-            return Lost(root, change.name)
-        return Lost(root, f"{name}.{change.name}" if change.name else name)
-
-    def _path(self, number: int) -> list[_Link]:
-        path = [self._links[number]]
-        while (holder := path[-1].holder) is not None:
-            path.append(self._links[holder])
-        return path[::-1]
-
-
-# Any: the target is of the kind that the change was found on.
-def _apply(change: _Change, target: Any) -> None:
-    name, value = change.name, change.value
-    if change.kind == "contents":
-        target.clear()
-        if isinstance(target, dict):
-            for key, each in zip(value, value[len(value) // 2 :], strict=False):
-                target[key] = each
-        else:
-            (target.update if isinstance(target, set) else target.extend)(value)
-    elif change.kind == "state":
-        target.__setstate__(*value)
-    elif change.kind == "values":
-        _overwrite(target, value)
-    elif isinstance(target, FunctionType):
-        cells = dict(zip(target.__code__.co_freevars, target.__closure__ or (), strict=True))
-        if name in cells:
-            cells[name].cell_contents = value
-        else:
-            target.__globals__[name] = value
-    elif change.kind == "set":
-        (setattr if isinstance(target, type) else object.__setattr__)(target, name, value)
-    elif name in attributes(target):
-        (delattr if isinstance(target, type) else object.__delattr__)(target, name)
-
-
-def _overwrite(target: Any, value: Any) -> None:
-    if isinstance(target, np.ndarray):
-        target[...] = value
-    elif (target.shape, target.dtype) == (value.shape, value.dtype):
-        target.detach().copy_(value)
-    else:
-        target.data = value.to(target.device)
-
-
 def _model_parts(number: int, value: object) -> Iterable[tuple[Step, object]]:
     if isinstance(value, nn.Module):
         return [pair for pair in referents(value) if pair[0].key in _MODEL_PARTS]
     return referents(value) if isinstance(value, dict) else ()
+
+
+def _layer_attributes(layer: nn.Module) -> dict[str, object]:
+    """Of a library's layer, only those that may be a tensor: the rest can lead into a compiler."""
+    takes_all = is_own(type(layer).__module__)
+    return {
+        name: each
+        for name, each in vars(layer).items()
+        if name not in _MODEL_INTERNALS and (takes_all or each is None or isinstance(each, Tensor))
+    }
 
 
 def _is_watched(value: object) -> bool:

@@ -17,6 +17,7 @@ from torchbay.errors import MisconfigurationException
 from torchbay.launch.clusters import Cluster
 from torchbay.launch.config import LaunchConfig, Process
 from torchbay.launch.rendezvous import Meeting, meet
+from torchbay.launch.termination import Terminated
 from torchbay.selection.backend import Backend
 from torchbay.selection.grammar import parse_request
 from torchbay.selection.placement import Placement, place
@@ -101,6 +102,9 @@ def run_in_cluster(config: LaunchConfig, cluster: Cluster, task: Callable[[Proce
         if isinstance(error, Exception):
             trace = "".join(traceback.format_exception(error))
             print(f"Rank {cluster.rank} failed:\n{trace}", end="", file=sys.stderr, flush=True)
+        # Every rank ends on SIGTERM, but `sys.exit(1)` may leave the peers waiting too.
+        is_exit = isinstance(error, SystemExit) and error.code and not isinstance(error, Terminated)
+        if isinstance(error, Exception) or is_exit:
             watchdog.start()
 
     added = export_variables(cluster, meeting)

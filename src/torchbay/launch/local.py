@@ -64,6 +64,7 @@ def _run_rank(config: LaunchConfig, task: Callable[[Process], R], child: Child) 
 
 def _environment(rank: int, size: int) -> dict[str, str]:
     threads = min(threads_per_worker(size), torch.get_num_threads())
+    seed = os.environ.get("PYTHONHASHSEED", "")
     return {
         LOCAL_WORKER: "1",
         "RANK": str(rank),
@@ -73,4 +74,6 @@ def _environment(rank: int, size: int) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
+        # Or each rank would have its own order for a set of strings, and its own `hash(word)`.
+        "PYTHONHASHSEED": seed if seed.isdecimal() else str(hash(__name__) % 2**32),
     }

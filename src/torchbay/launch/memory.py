@@ -40,6 +40,8 @@ class Block:
     offset: int
     size: int
     is_copied: bool
+    #: Whether the copy is in shared memory, through which a process steers its loader workers.
+    is_shared: bool = False
 
 
 @attrs.frozen
@@ -76,6 +78,8 @@ class Spans:
         self.file_maps = FileMaps()
         #: Storages that the receiver must be able to resize.
         self.resizable: set[int] = set()
+        #: Storages that are in shared memory.
+        self.shared: set[int] = set()
         self._spans: list[_Span] = []
 
     def add(self, owner: object, address: int, size: int, storage: int) -> int:
@@ -111,7 +115,9 @@ class Spans:
                 continue
             is_own = arena is None or any(span.storage in self.resizable for span in spans)
             used = _round_up(used, _ALIGNMENT)
-            blocks.append(Block(None, used, size, is_copied=is_own or size < _SHARED_BYTES))
+            is_copied = is_own or size < _SHARED_BYTES
+            is_shared = arena is not None and any(span.storage in self.shared for span in spans)
+            blocks.append(Block(None, used, size, is_copied, is_copied and is_shared))
             sink.seek(start + used)
             used += sink.write(_memory(address, size))
         sink.flush()
@@ -182,6 +188,8 @@ class Arrivals:
             source = np.frombuffer(self._source(block), np.uint8, block.size, block.offset)
             if block.is_copied:
                 tensor = torch.empty(block.size, dtype=torch.uint8, device="cpu")
+                if block.is_shared:
+                    tensor.untyped_storage().share_memory_()
                 ctypes.memmove(tensor.data_ptr(), source.ctypes.data, block.size)
             elif source.flags.writeable:
                 tensor = torch.from_numpy(source)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import enum
+import functools
 import importlib
 import linecache
 import re
@@ -22,24 +23,27 @@ from torchbay.core.messages import warn
 from torchbay.errors import MisconfigurationException
 from torchbay.launch.pickling import USE_TORCHRUN, Packer, Parcel, digest, pack
 from torchbay.launch.references import ATOMS
-from torchbay.launch.sources import is_own, namespace
+from torchbay.launch.sources import is_edited, is_own, namespace
 
 _PER_PROCESS = re.compile(r"""["'](LOCAL_)?(RANK|WORLD_SIZE)["']|\bgetpid\b""")
+_DEEPEST = 20
 
 
 @attrs.frozen
 class Variable:
     module: str
-    #: The class or function that has it, if it is not the module's own.
-    holder: str | None
+    #: The attributes that lead to the class or function that has it, unless it is the module's.
+    holder: tuple[str, ...]
     name: str
 
     def __str__(self) -> str:
-        return ".".join(filter(None, (self.module, self.holder, self.name)))
+        return ".".join((self.module, *self.holder, self.name))
+
+    def get(self) -> object:
+        return functools.reduce(getattr, (*self.holder, self.name), sys.modules[self.module])
 
     def set(self, value: object) -> None:
-        module = sys.modules[self.module]
-        setattr(getattr(module, self.holder) if self.holder else module, self.name, value)
+        setattr(functools.reduce(getattr, self.holder, sys.modules[self.module]), self.name, value)
 
 
 @attrs.frozen
@@ -54,26 +58,61 @@ class Question:
 
 
 def variables_of(module: str) -> Iterator[tuple[Variable, object]]:
+    yield from _members(module)
+    for path, function in _functions(module):
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            yield Variable(module, path, defaults), getattr(function, defaults)
+
+
+def _members(module: str) -> Iterator[tuple[Variable, object]]:
+    """Those of the module, and of its classes."""
     for name, value in list(namespace(sys.modules.get(module)).items()):
         if not name.isidentifier() or name.startswith("__"):
             continue
         if namespace(value).get("__name__") != f"{module}.{name}":  # Not a package's submodule.
-            yield Variable(module, None, name), value
-        if not issubclass(type(value), type | FunctionType) or value.__module__ != module:
-            continue
-        if isinstance(value, FunctionType):
-            for defaults in ("__defaults__", "__kwdefaults__"):
-                yield Variable(module, name, defaults), getattr(value, defaults)
-        elif not issubclass(value, enum.Enum):
+            yield Variable(module, (), name), value
+        is_own_class = issubclass(type(value), type) and value.__module__ == module
+        if is_own_class and not issubclass(value, enum.Enum):
             for member, each in vars(value).items():
                 if not member.startswith(("__", "_abc_")) or isinstance(each, FunctionType):
-                    yield Variable(module, name, member), each
+                    yield Variable(module, (name,), member), each
+
+
+def _functions(module: str) -> Iterator[tuple[tuple[str, ...], FunctionType]]:
+    """Those written in the module's file, also as methods and under decorators."""
+    variables = namespace(sys.modules.get(module))
+    for variable, member in _members(module):
+        path, value = (*variable.holder, variable.name), member
+        if variable.holder and isinstance(value, classmethod | staticmethod):
+            path += ("__func__",) * isinstance(value, classmethod)
+            value = value.__func__
+        while type(value) is FunctionType and len(path) < _DEEPEST:
+            if value.__code__.co_filename == variables.get("__file__"):
+                yield path, value
+            path, value = (*path, "__wrapped__"), vars(value).get("__wrapped__")
 
 
 def shared_with(packer: Packer, modules: Sequence[str]) -> dict[Variable, object]:
-    """The models and data that are both arguments of the run and variables of its modules."""
-    found = (pair for module in modules for pair in variables_of(module))
-    return {variable: value for variable, value in found if packer.has_met(value)}
+    """The objects that are both part of the run and variables of its modules.
+
+    In a worker each must still be one object, or a change made through one name would be lost.
+    """
+    found = [pair for module in modules for pair in _members(module) if _has_identity(pair[1])]
+    sent = packer.ids() if found else set()
+    shared = {variable: value for variable, value in found if id(value) in sent}
+    kept = {module: _per_process_names(module) for module in {each.module for each in shared}}
+    return {
+        variable: value
+        for variable, value in _by_name_if_a_librarys(shared).items()
+        if variable.name not in kept[variable.module] and not isinstance(value, _Imported)
+    }
+
+
+def _has_identity(value: object) -> bool:
+    """Whether a copy could be told from it. Code goes by its name, and so is never copied."""
+    kind = type(value)
+    is_code = issubclass(kind, type | FunctionType | ModuleType)
+    return not is_code and kind not in ATOMS and kind not in (tuple, frozenset)
 
 
 class Answers:
@@ -83,11 +122,13 @@ class Answers:
         self._arena, self._shared = arena, shared
         self._keys = {id(value): key for key, value in enumerate(shared.values())}
         self._digests: dict[Variable, bytes] = {}
+        self._checked: set[str] = set()
         self._parcels: dict[tuple[Variable, ...], Parcel] = {}
 
     def to(self, question: Question) -> Parcel:
         changed: dict[Variable, object] = {}
         for module in question.modules:
+            self._warn_if_edited(module)
             own = {
                 variable: value
                 for variable, value in variables_of(module)
@@ -100,9 +141,18 @@ class Answers:
             self._parcels[key] = self._pack(_by_name_if_a_librarys(changed))
         return self._parcels[key]
 
+    def _warn_if_edited(self, module: str) -> None:
+        if module not in self._checked and is_edited(module, (f for _, f in _functions(module))):
+            warn(
+                f"The file of the module {module} was edited after the script imported it, so the "
+                "workers run its new code, and this process its old. Reload the module, or start "
+                "the script again."
+            )
+        self._checked.add(module)
+
     def _digest(self, variable: Variable, value: object) -> bytes:
         if variable not in self._digests:
-            self._digests[variable] = digest(value)
+            self._digests[variable] = digest(value, self._keys)
         return self._digests[variable]
 
     def _pack(self, changed: dict[Variable, object]) -> Parcel:
@@ -146,12 +196,7 @@ def _imported(module: str, name: str) -> object:
 
 def _by_name_if_a_librarys(changed: dict[Variable, object]) -> dict[Variable, object]:
     """After ``from os import environ``, a module must keep the worker's own."""
-    wanted = {
-        id(value)
-        for value in changed.values()
-        if type(value) not in ATOMS
-        and not issubclass(type(value), type | FunctionType | ModuleType)
-    }
+    wanted = {id(value) for value in changed.values() if _has_identity(value)}
     homes: dict[int, _Imported] = {}
     for module in list(sys.modules) if wanted else ():
         variables = namespace(sys.modules[module])

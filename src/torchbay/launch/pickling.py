@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import io
@@ -10,10 +11,11 @@ import linecache
 import marshal
 import mmap
 import pickle
+import pkgutil
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, BinaryIO
 
@@ -37,6 +39,18 @@ USE_TORCHRUN = "or start the script with torchrun, which runs all of it on each 
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _received_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 _by_value_lock = threading.RLock()
+
+# Each process has its own. After `from random import choice`, a copy would follow no seed.
+_SINGLETONS = {
+    id(pkgutil.resolve_name(name)): name
+    for name in (
+        "random:_inst",
+        "numpy.random.mtrand:_rand",
+        "torch:default_generator",
+        "os:environ",
+    )
+}
+_CACHED_FUNCTION = type(functools.cache(print))
 
 
 @attrs.frozen
@@ -80,9 +94,9 @@ class Packer:
                 f"generators, locks and open files inside the worker, {USE_TORCHRUN}."
             ) from error
 
-    def has_met(self, value: object) -> bool:
-        """Whether that tensor, array, module or data set is part of what was added."""
-        return id(value) in self._pickler.met
+    def ids(self) -> Set[int]:
+        """The ids of the objects that are part of what was added."""
+        return self._pickler.memo.copy().keys()
 
     def finish(self) -> Parcel:
         self._pickler.dump(dict(self._pickler.classes))
@@ -118,12 +132,15 @@ def load(
     return Loaded(values, unloading.strays)
 
 
-def digest(value: object) -> bytes:
-    """Equal for values with the same contents, in any process. Otherwise it tells their type."""
+def digest(value: object, keys: Mapping[int, int] | None = None) -> bytes:
+    """Equal for values with the same contents, in any process. Otherwise it tells their type.
+
+    An object whose id is in `keys` counts as that key, and so differs from any copy of it.
+    """
     if type(value) in references.ATOMS:
         return hashlib.sha256(pickle.dumps(value)).digest()
     stream = io.BytesIO()
-    pickler = _DigestPickler(stream)
+    pickler = _KeyedDigestPickler(stream, keys) if keys else _DigestPickler(stream)
     try:
         pickler.dump(value)
     except Exception:  # noqa: BLE001 - what does not pickle is known by its type alone
@@ -137,7 +154,6 @@ class _Pickler(cloudpickle.Pickler):
         self.spans = Spans()
         self.is_returning = False
         self.classes: dict[int, type] = {}
-        self.met: dict[int, object] = {}
         #: The one to blame for a failure.
         self.latest: object = None
 
@@ -145,10 +161,10 @@ class _Pickler(cloudpickle.Pickler):
         self.latest, kind = obj, type(obj)
         if isinstance(obj, type):
             return self._reduce_class(obj)
-        if isinstance(obj, torch.Tensor | np.ndarray | nn.Module | torch.utils.data.Dataset):
-            self.met[id(obj)] = obj
+        if id(obj) in _SINGLETONS:
+            return pkgutil.resolve_name, (_SINGLETONS[id(obj)],)
         if isinstance(obj, torch.Tensor):
-            return tensors.reduce_tensor(obj, self.spans) or NotImplemented
+            return tensors.reduce_tensor(obj, self.spans, self.is_returning) or NotImplemented
         if isinstance(obj, np.ndarray) and kind in (np.ndarray, np.memmap):
             return tensors.reduce_array(obj, self.spans) or NotImplemented
         if isinstance(obj, nn.Module):
@@ -163,6 +179,8 @@ class _Pickler(cloudpickle.Pickler):
             name = namespace(obj).get("__name__", "")
             if sys.modules.get(name) is obj:
                 return importlib.import_module, (name,)
+        if kind in (_CACHED_FUNCTION, functools.cached_property):
+            return rewrapping.reduce_cache(obj) or NotImplemented
         reduced = super().reducer_override(obj)
         if isinstance(obj, FunctionType) and reduced is not NotImplemented:
             return rewrapping.reduce_function(obj) or reduced
@@ -204,6 +222,10 @@ class _DigestPickler(_Pickler):
             cells = [held.get(each) for each in obj.__code__.co_freevars]
             return tuple, ((name, cells, is_made and obj.__defaults__),)
         return super().reducer_override(obj)
+
+
+class _KeyedDigestPickler(_KeyedPickler, _DigestPickler):
+    pass
 
 
 @contextlib.contextmanager

@@ -29,10 +29,12 @@ from torchbay.errors import MisconfigurationException, WorkerError
 from torchbay.launch import arrival, module_state, pickling
 from torchbay.launch.child import Child, Failure, WorkerArgs
 from torchbay.launch.config import LaunchConfig
-from torchbay.launch.left_behind import warn_of_left_behind
+from torchbay.launch.left_behind import warn_of_modes
 from torchbay.launch.memory import open_arena
 from torchbay.launch.output import Outlet
+from torchbay.launch.patches import Patches
 from torchbay.launch.relay import CallerEnd
+from torchbay.launch.sources import own_sources
 from torchbay.launch.termination import DeferredTermination
 
 R = TypeVar("R")
@@ -105,9 +107,13 @@ class Pool:
         if is_first:
             self._start()  # They import torch meanwhile.
         try:
-            delivery, self._answers = arrival.prepare(what, first, task, self._imports, self._arena)
+            patches = Patches()
             if is_first:
-                warn_of_left_behind()
+                warn_of_modes()
+                # A server's first task makes the imports, after which its modules' patches exist.
+                patches = Patches.current([] if self._is_server else own_sources())
+            contents = first, task, self._imports, patches
+            delivery, self._answers = arrival.prepare(what, *contents, self._arena)
         except BaseException:
             for worker in self._workers if is_first else ():
                 worker.kill()  # It has nothing to clean up.

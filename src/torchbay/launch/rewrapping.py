@@ -1,4 +1,4 @@
-"""What torch wraps in closures that do not pickle: compiled code and parametrized modules.
+"""Wrappers that do not pickle: compiled code, parametrized modules and cached functions.
 
 Each is taken apart here and wrapped again in the worker. torch has no public way to ask how
 something was wrapped, so this reads its private attributes, and tests run against each release.
@@ -8,6 +8,7 @@ something was wrapped, so this reads its private attributes, and tests run again
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -18,6 +19,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from torchbay.launch.sources import cannot_be_imported
 from torchbay.launch.tensors import Reduced
 
 _DYNAMO = "torch._dynamo.eval_frame"
@@ -55,6 +57,21 @@ def reduce_module(module: nn.Module) -> Reduced | None:
     options = None if compiled is None else _options(_context(compiled))
     blank = kind, names if is_parametrized else []
     return _blank_module, blank, (kind.__getstate__(module), options), None, None, _set_state
+
+
+# Any: the class of what `lru_cache` returns is private.
+def reduce_cache(cache: Any) -> Reduced | None:
+    """For ``cached_property``, which holds a lock, and ``lru_cache``, which goes by its name."""
+    if isinstance(cache, functools.cached_property):
+        return functools.cached_property, (cache.func,), {"attrname": cache.attrname}
+    module, name = cache.__module__, getattr(cache, "__qualname__", "<unnamed>")
+    if module != "__main__" and "<" not in name and not cannot_be_imported(module):
+        return None
+    return _cached, (cache.__wrapped__, cache.cache_parameters())
+
+
+def _cached(function: Callable[..., object], options: dict[str, Any]) -> object:
+    return functools.lru_cache(**options)(function)
 
 
 def _original(wrapper: FunctionType) -> object:

@@ -9,12 +9,15 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import ModuleType
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import attrs
+import psutil
 
 _SCRIPT_NAMES = ("__main__", "__mp_main__")
 
@@ -81,6 +84,35 @@ def own_sources() -> dict[str, Source]:
             if not parent.get("__file__"):
                 sources[name] = Source(None, _folders(parent) or [])
     return sources
+
+
+def is_edited(name: str, functions: Iterable[FunctionType]) -> bool:
+    """Whether the module's file no longer has the code of these functions from it."""
+    variables = namespace(sys.modules[name])
+    # Any other loader, such as pytest's, may have rewritten the code.
+    if type(variables.get("__loader__")) is not importlib.machinery.SourceFileLoader:
+        return False
+    file = Path(variables["__file__"])
+    if file.stat().st_mtime < psutil.Process().create_time() - 1:  # That is rounded.
+        return False
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The import has shown them.
+        code = compile(file.read_bytes(), file, "exec", dont_inherit=True)
+    present = set(map(_instructions, _with_inner(code)))
+    return any(_instructions(each.__code__) not in present for each in functions)
+
+
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from _with_inner(each)
+
+
+def _instructions(code: CodeType) -> tuple[object, ...]:
+    """What the code does, whichever lines it is on."""
+    constants = (_instructions(c) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.co_code, code.co_names, *constants
 
 
 class Finder:

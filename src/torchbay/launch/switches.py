@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import multiprocessing
 import sys
 import warnings
 from collections.abc import Iterator
@@ -59,6 +60,17 @@ SWITCHES = [
     function_switch("set_grad_enabled", "is_grad_enabled"),
     function_switch("autograd.set_multithreading_enabled", "_C._is_multithreading_enabled"),
     function_switch("multiprocessing.set_sharing_strategy", "multiprocessing.get_sharing_strategy"),
+    # Only fork: loader workers that start in another way could not find the script's classes.
+    Switch(
+        "multiprocessing.set_start_method",
+        lambda: multiprocessing.get_start_method(allow_none=True) == "fork",
+        lambda forks: forks and multiprocessing.set_start_method("fork", force=True),
+    ),
+    function_switch("hub.set_dir", "hub.get_dir"),
+    *(
+        function_switch(f"__future__.set_{name}", f"__future__.get_{name}")
+        for name in ("overwrite_module_params_on_conversion", "swap_module_params_on_conversion")
+    ),
     Switch(
         "autograd.set_detect_anomaly",
         lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextvars
+import functools
 import mmap
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import attrs
 import numpy as np
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 
 from torchbay.core.messages import warn
 from torchbay.distributed.dtensors import is_sharded
+from torchbay.errors import MisconfigurationException
 from torchbay.launch.file_maps import FileMap
 from torchbay.launch.memory import Arrivals, Spans
 
@@ -42,7 +45,7 @@ class Unloading:
 unloading: contextvars.ContextVar[Unloading] = contextvars.ContextVar("unloading")
 
 
-def reduce_tensor(tensor: Tensor, spans: Spans) -> Reduced | None:
+def reduce_tensor(tensor: Tensor, spans: Spans, is_returning: bool) -> Reduced | None:
     """``None`` leaves the tensor to torch."""
     if is_sharded(tensor):
         raise TypeError("a sharded tensor is only a part; worker.state_dict gives the whole")
@@ -50,10 +53,17 @@ def reduce_tensor(tensor: Tensor, spans: Spans) -> Reduced | None:
     is_parameter = kind.__reduce_ex__ is nn.Parameter.__reduce_ex__
     if kind is not Tensor and not (is_parameter and type(tensor.data) is Tensor):
         return None
+    if _was_freed(tensor):
+        raise TypeError("this tensor's memory was freed, as FSDP frees that of a gathered weight")
     origin = None if tensor.is_cpu or tensor.is_meta else tensor.device
     if is_parameter or origin or tensor.requires_grad or vars(tensor):
         data = tensor.detach().cpu() if origin else tensor.detach()
-        state = vars(tensor), _autograd_state(tensor)
+        autograd = _autograd_state(tensor)
+        if not tensor.is_leaf and not is_returning:
+            name = f"of shape {tuple(tensor.shape)} with grad_fn {type(tensor.grad_fn).__name__}"
+            hook = functools.partial(_refuse_gradient, name)
+            autograd["_backward_hooks"] = collections.OrderedDict({-1: hook})
+        state = vars(tensor), autograd
         return _tensor, (kind, data, tensor.requires_grad, origin), state, None, None, _set_state
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         return None
@@ -63,6 +73,8 @@ def reduce_tensor(tensor: Tensor, spans: Spans) -> Reduced | None:
     shape, strides = tuple(dense.shape), dense.stride()
     items = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     storage = dense.untyped_storage().data_ptr()
+    if dense.is_shared():
+        spans.shared.add(storage)
     span = spans.add(dense, dense.data_ptr(), items * dense.itemsize, storage)
     return _dense, (span, dense.dtype, shape, strides)
 
@@ -110,6 +122,21 @@ def land(strays: list[Stray], device: torch.device) -> None:
         if isinstance(gradient := state.get("grad"), Tensor):
             state["grad"] = gradient.to(target)
         _set_state(tensor, (attributes, state))
+
+
+def _was_freed(tensor: Tensor) -> bool:
+    """Reading such a tensor on the host would crash the process."""
+    if nn.parameter.is_lazy(tensor) or tensor.is_nested or tensor.layout != torch.strided:
+        return False
+    return tensor.is_cpu and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
+def _refuse_gradient(name: str, gradient: Tensor) -> NoReturn:
+    raise MisconfigurationException(
+        f"The backward pass reached a tensor {name} that the script computed before the run. Its "
+        "graph did not cross into the worker, so what it was computed from would get no gradient. "
+        "Compute it in the forward pass, detach it, or start the script with torchrun."
+    )
 
 
 def _autograd_state(tensor: Tensor) -> dict[str, object]:

@@ -13,7 +13,7 @@ from tests.support.training import net, step
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()
-        self.calls = 0
+        self.calls, self.table, self.widths, self.total = 0, None, [], torch.zeros(())
         self.register_buffer("unsaved", torch.zeros(()), persistent=False)
         self.register_buffer("growing", torch.zeros(0))
         self.register_buffer("late", None)
@@ -23,6 +23,9 @@ class Counter(nn.Module):
         self.unsaved += 1
         self.growing = torch.arange(float(self.calls))
         self.late = torch.ones(2)
+        self.table, self.new = self.growing * 2, self.growing * 3
+        self.widths.append(x.shape[1])
+        self.total += 2
         return x
 
 
@@ -46,5 +49,7 @@ assert callback.trained is model
 answer = {
     **dict(model.named_buffers()),
     **average.state_dict(),
+    **{name: getattr(model[0][1], name) for name in ("table", "new", "total")},
+    "widths": torch.tensor(model[0][1].widths),
     "numbers": torch.tensor([model[0][1].calls, last_step, *steps, callback.generator.random()]),
 }
