@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, Weighte
 
 from tests.support.backends import Recording
 from torchbay import ContractError, Engine, MisconfigurationException
+from torchbay.data import isolation
 
 
 def run(function, **options):
@@ -137,6 +138,7 @@ def test_a_streams_batch_is_counted_by_its_samples(collate):
 def test_a_subclass_that_seems_miscounted_warns():
     with pytest.warns(UserWarning, match="Halved has batch_size=6.*batch_weight"):
         described(Halved(range(12), 6, collate_fn=time_first))
+    described(Halved(range(12), 6, collate_fn=time_first), batch_weight=torch.numel)
 
 
 def test_batch_weight_takes_the_place_of_the_samples():
@@ -167,13 +169,20 @@ def test_a_generator_is_not_read_ahead():
 
 
 def draws():
-    return random.random(), random.gauss(0, 1), np.random.randn(), torch.rand(1).item()
+    spare = torch.randn(1).item()  # Each library draws normal numbers in pairs.
+    return random.random(), random.gauss(0, 1), np.random.randn(), spare
 
 
-@pytest.mark.parametrize("in_memory", [True, False])
-def test_a_stream_and_the_steps_between_do_not_disturb_each_other(monkeypatch, in_memory):
-    if not in_memory:
-        monkeypatch.setattr("torchbay.data.isolation._python_memory", lambda: None)
+def test_the_fast_way_to_swap_random_states_is_in_use():
+    assert isolation._python_memory()
+    assert isolation._numpy_memory(np.random.get_bit_generator())
+    assert isolation._torch_memory()
+
+
+@pytest.mark.parametrize("unknown", [None, "_python_memory", "_torch_memory"])
+def test_a_stream_and_the_steps_between_do_not_disturb_each_other(monkeypatch, unknown):
+    if unknown:
+        monkeypatch.setattr(isolation, unknown, lambda: None)
 
     def job(worker, reads, steps):
         loader = iter(worker.prepare_loader(draws() for _ in range(5)))

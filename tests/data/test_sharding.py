@@ -1,10 +1,11 @@
 """Properties of the split, for any size, batch and number of ranks. Here a rank is a thread."""
 
 import concurrent.futures
+import copy
 import itertools
 import threading
 
-import attrs
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -58,8 +59,14 @@ def on_ranks(ranks, job, *, devices=1):
         return list(pool.map(run, range(ranks)))
 
 
+def as_list(record):
+    twin = copy.copy(record)
+    twin.batch = record.batch.tolist()
+    return twin
+
+
 def records(loader):
-    return [attrs.evolve(each, batch=each.batch.tolist()) for each in weighted_batches(loader)]
+    return [as_list(each) for each in weighted_batches(loader)]
 
 
 def steps_of(by_rank):
@@ -203,7 +210,7 @@ def test_a_resumed_epoch_has_just_the_unseen_batches(size, batch, ranks, data):
         batches = weighted_batches(first)
         taken = list(itertools.islice(batches, stop))
         state = first.state_dict()
-        rest = [attrs.evolve(each, batch=each.batch.tolist()) for each in batches]
+        rest = [as_list(each) for each in batches]
         second.load_state_dict(state)
         return rest, records(second) if len(taken) == stop else []
 
@@ -242,6 +249,30 @@ def test_shard_overrules_the_comparison(make):
 def test_data_that_is_a_ranks_own_has_random_numbers_of_its_own(kind):
     left, right = on_ranks(2, lambda p, _: flat([records(p(WHOLE[kind](24, 4), shard=False))]))
     assert left != right
+
+
+def refilled(buffer, wrap):
+    for at in range(30):
+        buffer[0] = at
+        yield wrap(buffer)
+
+
+def collate_into_one(items, buffer=torch.zeros(1)):  # noqa: B008 - the sharing is the point
+    return buffer.fill_(items[0])
+
+
+@pytest.mark.parametrize(("ranks", "accumulate"), [(1, 3), (2, 1), (3, 2)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: refilled(torch.zeros(1), lambda buffer: buffer),
+        lambda: refilled(np.zeros(1), lambda buffer: buffer[:]),
+        lambda: refilled(np.zeros(1), torch.from_numpy),
+        lambda: DataLoader(range(30), collate_fn=collate_into_one),
+    ],
+)
+def test_a_loader_may_refill_one_buffer(make, ranks, accumulate):
+    assert flat(on_ranks(ranks, lambda p, _: records(p(make(), accumulate)))) == list(range(30))
 
 
 def test_streams_that_only_start_alike_are_not_split_again():

@@ -63,7 +63,7 @@ def mover(device: torch.device, *, pinned: bool = False) -> Mover:
                 ):
                     break
             else:
-                return kind(batch)
+                return batch if kind is tuple else batch.copy()
         return _map_tensors(batch, move_tensor, "to", move_object)
 
     return move
@@ -80,14 +80,22 @@ def pin(batch: object) -> object:
 
 
 def clone(batch: B) -> B:
-    """A copy that stays as it is when the loader refills its tensors."""
+    """A copy that stays as it is when the loader refills its tensors and arrays."""
+
+    def copied(array: Any) -> Any:  # Any: one of the two, as it came.
+        return array.clone() if isinstance(array, Tensor) else array.copy()
+
     # The cast: containers keep their types.
-    return cast(B, _map_tensors(batch, Tensor.clone, "clone", lambda each: each))
+    return cast(B, _map_tensors(batch, copied, "clone", lambda each: each, (Tensor, np.ndarray)))
 
 
-def count_samples(batch: object) -> int:
+def count_samples(batch: Any) -> int:  # Any: its exact type is tested, which is fastest.
     """The length of the batch's first tensor or array. Without one, its own length, or 1."""
-    first = batch[0] if type(batch) in (tuple, list) and batch else batch  # type: ignore[index]
+    first, kind = batch, type(batch)
+    if (kind is tuple or kind is list) and batch:
+        first = batch[0]
+    elif kind is dict:
+        first = next(iter(batch.values()), None)
     if type(first) is Tensor and (shape := first.shape):
         return shape[0]
     for leaf in leaves(batch):
@@ -150,9 +158,10 @@ def _held_tensors(batch: object) -> list[Tensor]:
 
 def _map_tensors(
     batch: object,
-    change: Callable[[Tensor], Tensor],
+    change: Callable[[Any], object],
     method: str,
     change_object: Callable[[Any], object],
+    kinds: tuple[type, ...] = (Tensor,),
 ) -> object:
     """Change each tensor. An object that has `method` goes whole to `change_object`."""
     # By id, so that a part which is held many times costs no more than one that is held once.
@@ -160,7 +169,7 @@ def _map_tensors(
 
     # Any: as for `mover`.
     def visit(each: Any, depth: int) -> object:
-        if isinstance(each, Tensor):
+        if isinstance(each, kinds):
             return change(each)
         kind = type(each)
         if kind in _SCALARS:

@@ -19,6 +19,7 @@ class ShardConfig:
     #: The devices that this rank feeds; as many batches are joined into one.
     devices: int = 1
     pinned: bool = False
+    has_batch_weight: bool = False
     #: As in `LoaderHooks`. Any: batches pass through unchanged.
     prefetch: Callable[[Iterable[Any]], Iterable[Any]] = iter
 

@@ -1,9 +1,13 @@
 """A plain DataLoader with a batch sampler. Its indices are split, so a rank loads only its own."""
 
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
+from torch.utils.data import default_collate
+
+from torchbay.data.buffers import safe_to_hold
 from torchbay.data.config import ShardConfig
 from torchbay.data.dataloaders import (
     AnyDataLoader,
@@ -16,10 +20,12 @@ from torchbay.data.dataloaders import (
 )
 from torchbay.data.position import Outline, Position, Snapshot
 from torchbay.data.samplers import EpochIndices, IndexBatches
-from torchbay.data.sharding import Peers, RankBatch
+from torchbay.data.sharding import Peers, WeightedBatch
 from torchbay.data.source import Reading
 
 B = TypeVar("B")
+
+_INDICES = operator.attrgetter("indices")
 
 
 class IndexedSource(Generic[B]):
@@ -40,9 +46,12 @@ class IndexedSource(Generic[B]):
         self.outline = epoch.outline
         peers = self._config.peers
         # Any: an idle rank's batches are lists of indices until it has been lent one.
-        batches: Iterator[RankBatch[Any]] = (
+        batches: Iterator[WeightedBatch[Any]] = (
             epoch.remaining if peers.rank in epoch.idle_ranks else self._load(epoch, start)
         )
+        loader, config = self._loader, self._config
+        if not loader.num_workers and loader.collate_fn is not default_collate:
+            batches = safe_to_hold(batches, config.accumulate)
         if epoch.idle_ranks:
             batches = _with_lent_batch(batches, peers, peers.rank in epoch.idle_ranks)
         return Reading(start.done, epoch.done, batches)
@@ -50,8 +59,10 @@ class IndexedSource(Generic[B]):
     def snapshots(self, done: int, *, is_mid_window: bool) -> tuple[Snapshot, ...]:
         return ()
 
-    def _load(self, epoch: EpochIndices, start: Position) -> Iterator[RankBatch[B]]:
-        loader, prefetch, remaining = self._loader, self._config.prefetch, epoch.remaining
+    def _load(self, epoch: EpochIndices, start: Position) -> Iterator[WeightedBatch[B]]:
+        loader, prefetch = self._loader, self._config.prefetch
+        # Any: a record's indices give way to the batch that is loaded for them.
+        remaining: Iterator[WeightedBatch[Any]] = epoch.remaining
         # A prefetching thread must not draw random numbers, for samples or for indices.
         if prefetch is iter or not loader.num_workers or self.steps() is None:
             prefetch = iter
@@ -60,20 +71,23 @@ class IndexedSource(Generic[B]):
         # Loader workers have random states of their own, which only loading again brings back.
         replayed = epoch.past if loader.num_workers else []
         to_load, to_yield = itertools.tee(remaining)
-        self._relay.items = itertools.chain(replayed, (each.batch for each in to_load))
+        self._relay.items = itertools.chain(replayed, map(_INDICES, to_load))
         seed_workers(loader, start.seed, start.epoch, self._config.peers.rank)
         loaded = itertools.islice(prefetch(loader), len(replayed), None)
         for batch, own in zip(loaded, to_yield, strict=False):
-            yield RankBatch(batch.batch if self._pins else batch, own.samples_by_rank, own.indices)
+            own.batch = batch.batch if self._pins else batch
+            yield own
 
 
 def _with_lent_batch(
-    batches: Iterator[RankBatch[B]], peers: Peers, is_idle: bool
-) -> Iterator[RankBatch[B]]:
+    batches: Iterator[WeightedBatch[B]], peers: Peers, is_idle: bool
+) -> Iterator[WeightedBatch[B]]:
     """Give the ranks that have no data a loaded batch to repeat."""
     lent: list[B] = []
     for each in batches:
         if not lent:
             lender = next(rank for rank, samples in enumerate(each.samples_by_rank) if samples)
             lent = peers.all_gather([each.batch] if peers.rank == lender else [])[lender]
-        yield RankBatch(lent[0], each.samples_by_rank, each.indices) if is_idle else each
+        if is_idle:
+            each.batch = lent[0]
+        yield each

@@ -1,7 +1,7 @@
 """Host random numbers that are a loader's own, and are swapped in while it reads a batch.
 
-The libraries' own functions convert Python's and NumPy's 624 words one at a time, which takes
-longer than a small training step. So we copy the generators' memory, once we have seen that it
+The libraries' own functions convert a generator's 624 words one at a time, which takes longer
+than a small training step. So we copy the generators' memory, once we have seen that it
 holds just what those functions report, and otherwise use the functions.
 Reading ahead would spread that cost too, but would change what a generator yields if it looks at
 the model or refills one tensor.
@@ -10,6 +10,7 @@ the model or refills one tensor.
 import ctypes
 import functools
 import itertools
+import operator
 import random
 import struct
 import sys
@@ -75,10 +76,12 @@ def with_isolated_rng(source: Iterable[T], rng: IsolatedRng, *, ahead: int) -> I
 def _swapping(generators: Sequence[torch.Generator]) -> Iterator[None]:
     """Each step exchanges the states in use for those that were set aside, at first a copy."""
     bits = _NUMPY.get_bit_generator()
-    python, numpy = _python_memory(), _numpy_memory(bits)
+    python, numpy, default = _python_memory(), _numpy_memory(bits), _torch_memory()
     if python is None or numpy is None:
         return _swapping_by_api(generators)
-    return _swapping_in_memory(generators, python, numpy, bits)
+    if default is None:  # An empty stand-in; torch's functions are the least slow.
+        return _swapping_in_memory(generators, python, numpy, memoryview(bytearray()), bits)
+    return _swapping_in_memory(generators[1:], python, numpy, default, bits)
 
 
 def _swapping_by_api(generators: Sequence[torch.Generator]) -> Iterator[None]:
@@ -92,18 +95,25 @@ def _swapping_by_api(generators: Sequence[torch.Generator]) -> Iterator[None]:
 
 
 def _swapping_in_memory(
-    generators: Sequence[torch.Generator], python: memoryview, numpy: memoryview, bits: object
+    others: Sequence[torch.Generator],
+    python: memoryview,
+    numpy: memoryview,
+    default: memoryview,
+    bits: object,
 ) -> Iterator[None]:
     """One function with its state in local names, because it runs twice for each batch."""
-    torch_aside = {each: each.get_state() for each in generators}
+    others_aside = {each: each.get_state() for each in others}
+    default_aside = default.tobytes()
     python_aside, gauss_aside = python.tobytes(), _PYTHON.gauss_next
     numpy_aside, spare_aside = numpy.tobytes(), None
     #: NumPy's words as they were last installed, if that was without a spare normal number.
     untouched = None
     while True:
-        for generator, state in torch_aside.items():
-            torch_aside[generator] = generator.get_state()
-            generator.set_state(state)
+        if others_aside:
+            for generator, state in others_aside.items():
+                others_aside[generator] = generator.get_state()
+                generator.set_state(state)
+        default_aside, default[:] = default.tobytes(), default_aside
         python_aside, python[:] = python.tobytes(), python_aside
         gauss_aside, _PYTHON.gauss_next = _PYTHON.gauss_next, gauss_aside
 
@@ -139,7 +149,31 @@ def _numpy_memory(bits: np.random.BitGenerator) -> memoryview | None:
     return _memory_if_it_holds(expected, bits.ctypes.state_address)
 
 
+@functools.cache
+def _torch_memory() -> memoryview | None:
+    """That of the default generator, if one that was given a known state holds it as we expect."""
+    probe, seed, words = torch.Generator(), 0x0123456789ABCDEF, range(1, _WORDS + 1)
+    # The seed, the words left, whether it is seeded, the next word's place, and the words. Then
+    # come two spare normal numbers, a double and a float, each with a flag that it is there.
+    state = struct.pack(f"QiiQ{_WORDS}Qdddi4xf?3x", seed, 5, 1, 7, *words, 0, 0.25, 0, 1, 0.5, True)
+    layout = struct.Struct(f"Qi?I{_WORDS}I4xf?d?")
+    try:
+        probe.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        address, default = map(operator.attrgetter("_cdata"), (probe, torch.default_generator))
+    except (RuntimeError, AttributeError):
+        return None
+    start = ctypes.string_at(address, _WORDS).find(struct.pack("Q", seed))
+    wanted = (seed, 5, True, 7, *words, 0.5, True, 0.25, True)
+    if start < 0 or layout.unpack(ctypes.string_at(address + start, layout.size)) != wanted:
+        return None
+    return _memory(default + start, layout.size)
+
+
+def _memory(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+
+
 def _memory_if_it_holds(expected: bytes, address: int) -> memoryview | None:
     """A generator's memory, provided that it is laid out as we expect."""
-    memory = memoryview((ctypes.c_char * len(expected)).from_address(address)).cast("B")
+    memory = _memory(address, len(expected))
     return memory if memory.tobytes() == expected else None

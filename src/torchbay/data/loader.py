@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from torchbay.data.batches import Mover
 from torchbay.data.config import ShardConfig
 from torchbay.data.kinds import is_loader_function, source_of, source_of_function
 from torchbay.data.position import Position
-from torchbay.data.sharding import BatchWeight, Peers, RankBatch, WeightedBatch, weigh
+from torchbay.data.sharding import BatchWeight, Peers, WeightedBatch, weigh
 from torchbay.errors import ContractError
 
 B = TypeVar("B")
@@ -77,6 +78,7 @@ class PreparedLoader(Generic[B]):
             accumulate=whole_number("accumulate", accumulate, most=sys.maxsize),
             devices=context.hooks.devices,
             pinned=context.pinned,
+            has_batch_weight=batch_weight is not None,
             # batch_weight is promised the batch on the host.
             prefetch=iter if batch_weight else context.hooks.prefetch,
         )
@@ -153,7 +155,7 @@ class PreparedLoader(Generic[B]):
     def _go_to(self, start: Position) -> None:
         self._start, self._done, self._is_open = start, start.done, False
 
-    def _open(self) -> Iterator[RankBatch[B]]:
+    def _open(self) -> Iterator[WeightedBatch[B]]:
         if self._is_open:  # The last pass was broken off.
             self.set_epoch(self._start.epoch + 1)
         self._context.diverge()
@@ -189,12 +191,14 @@ class PreparedLoader(Generic[B]):
                 mark_step()
         finally:
             context.open_loaders.remove(self)
-            self._latest = attrs.evolve(self._latest, batch=None)  # It holds device memory.
+            self._latest = copy.copy(self._latest)
+            self._latest.batch = None  # It holds device memory.
         self.set_epoch(self._start.epoch + 1)
 
 
 _BATCH = operator.attrgetter("batch")
-_NO_BATCH = WeightedBatch(None, 0, None, 0, 0, 0, weight=1.0, ends_window=True)
+_NO_BATCH = WeightedBatch(None, 0)
+_NO_BATCH.weight = 1.0
 
 
 def weighted_batches(loader: PreparedLoader[B]) -> Generator[WeightedBatch[B], None, None]:

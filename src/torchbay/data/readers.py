@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from torchbay.core.messages import warn
 from torchbay.data.batches import DEEPEST, clone, count_samples, is_many
+from torchbay.data.buffers import safe_to_hold
 from torchbay.data.config import ShardConfig
 from torchbay.data.dataloaders import (
     AnyDataLoader,
@@ -30,7 +31,7 @@ from torchbay.data.isolation import IsolatedRng
 from torchbay.data.position import Position, Snapshot
 from torchbay.data.rng import host_state, set_host_state
 from torchbay.data.samplers import generators_of, rank_samplers, tell_epoch, with_inner_samplers
-from torchbay.data.sharding import CountedBatch, Indices
+from torchbay.data.sharding import Indices, WeightedBatch
 
 B = TypeVar("B")
 
@@ -52,8 +53,8 @@ class Reader(Generic[B]):
         self._rng: IsolatedRng | None = None
         self._rng_after_first: str | None = None
         self._is_at_first_batch = False
-        self._peeked: collections.deque[CountedBatch[B]] = collections.deque()
-        self._batches: Iterator[CountedBatch[B]] = iter(())
+        self._peeked: collections.deque[WeightedBatch[B]] = collections.deque()
+        self._batches: Iterator[WeightedBatch[B]] = iter(())
 
     @property
     def has_started(self) -> bool:
@@ -74,7 +75,7 @@ class Reader(Generic[B]):
         self._peeked.clear()
         self.is_exhausted = False
         if type(loader) in (list, tuple):
-            self._batches = (CountedBatch(each, count_samples(each)) for each in loader)
+            self._batches = map(WeightedBatch, loader, map(count_samples, loader))
             return
         seed = self._config.epoch_seed(start.seed, start.epoch)
         self._rng = rng = IsolatedRng(seed, generators_of(self._samplers))
@@ -87,9 +88,13 @@ class Reader(Generic[B]):
         if isinstance(loader, DataLoader):
             tell_epoch(start.epoch, loader.dataset)
             seed_workers(loader, start.seed, start.epoch, worker_rank)
-        self._batches = self._read(rng, snapshot, counts_collated=not start.is_legacy)
+        config = self._config
+        self._batches = safe_to_hold(
+            self._read(rng, snapshot, counts_collated=not start.is_legacy),
+            config.accumulate * config.devices * config.peers.world_size,
+        )
 
-    def peek(self, count: int) -> list[CountedBatch[B]]:
+    def peek(self, count: int) -> list[WeightedBatch[B]]:
         """The next batches, which stay to be taken."""
         while len(self._peeked) < count and (each := next(self._batches, None)) is not None:
             # The loader may refill these very tensors for the batch after.
@@ -97,8 +102,8 @@ class Reader(Generic[B]):
             self._peeked.append(each)
         return list(self._peeked)[:count]
 
-    def __iter__(self) -> Iterator[CountedBatch[B]]:
-        def peeked() -> Iterator[CountedBatch[B]]:
+    def __iter__(self) -> Iterator[WeightedBatch[B]]:
+        def peeked() -> Iterator[WeightedBatch[B]]:
             while self._peeked:
                 yield self._peeked.popleft()
 
@@ -130,7 +135,8 @@ class Reader(Generic[B]):
         self._samplers = with_inner_samplers(
             sampler, changes.get("batch_sampler", loader.batch_sampler)
         )
-        if yields_what_it_collates(loader):
+        is_pinned = loader.pin_memory or self._config.pinned
+        if yields_what_it_collates(loader) and (is_pinned or loader.batch_sampler is not None):
             changes |= collating(loader, self._config)
         if is_indexed(loader) and is_plain(loader) and isinstance(sampler, Iterable):
             self._sampler, changes["sampler"] = sampler, Relay()
@@ -138,7 +144,7 @@ class Reader(Generic[B]):
 
     def _read(
         self, rng: IsolatedRng, snapshot: Snapshot | None, *, counts_collated: bool
-    ) -> Iterator[CountedBatch[B]]:
+    ) -> Iterator[WeightedBatch[B]]:
         resumed = snapshot if snapshot is not None and snapshot.done else None
         with rng:
             if resumed is not None:
@@ -166,7 +172,7 @@ class Reader(Generic[B]):
             if type(batch) is Collated:
                 batch, samples = batch.batch, batch.samples if counts_collated else None
             samples = count_samples(batch) if samples is None else samples
-            yield CountedBatch(batch, samples, drawn and _indices_of(drawn(), samples))
+            yield WeightedBatch(batch, samples, drawn and _indices_of(drawn(), samples))
 
     def _draw_indices(self) -> Callable[[], object] | None:
         """A function that gives the index of each batch in turn, where we can know it."""
@@ -179,12 +185,15 @@ class Reader(Generic[B]):
     def _after_first(self, batch: object, resumed: Snapshot | None) -> None:
         if resumed is None:
             self._rng_after_first = digest(host_state()) if self.has_state else None
-            _warn_if_miscounted(self._loader, batch)
+            if not self._config.has_batch_weight:
+                _warn_if_miscounted(self._loader, batch)
         elif resumed.rng and resumed.drew_at_start_only:
             self._rng_after_first = digest(resumed.rng)
 
 
 def _indices_of(index: object, samples: int) -> Indices:
+    if type(index) is int:
+        return [index] * samples
     many: Any = index if is_many(index) else ()  # Any: a list, an array or a tensor.
     return list(many) if len(many) == samples else [index] * samples
 

@@ -16,10 +16,9 @@ from torchbay.data.digests import digest
 from torchbay.data.isolation import IsolatedRng, with_isolated_rng
 from torchbay.data.position import Outline, Position
 from torchbay.data.sharding import (
-    CountedBatch,
     Indices,
     Peers,
-    RankBatch,
+    WeightedBatch,
     chunks,
     round_robin,
     sync_batch_counts,
@@ -37,7 +36,7 @@ class EpochIndices:
     past: list[Indices]
     #: The samples that all ranks had before the position.
     done: int
-    remaining: Iterator[RankBatch[Indices]]
+    remaining: Iterator[WeightedBatch[Indices]]
     outline: Outline
     #: The ranks that have no batch at all. Another rank's indices may mean nothing to them.
     idle_ranks: frozenset[int] = frozenset()
@@ -71,8 +70,8 @@ class IndexBatches:
             opening = list(itertools.islice(own, 1))
             idle = {r for each in opening for r, has in enumerate(each.samples_by_rank) if not has}
             own = itertools.chain(opening, own)
-            steps = list(take(own, start.done, lambda each: sum(each.samples_by_rank)))
-            done = sum(sum(each.samples_by_rank) for each in steps)
+            steps = list(take(own, start.done, lambda each: each.global_samples))
+            done = sum(each.global_samples for each in steps)
             return EpochIndices([each.batch for each in steps], done, own, outline, frozenset(idle))
         past = list(take(batches, start.done, len))
         done = sum(map(len, past))
@@ -159,8 +158,8 @@ def _copied(batches: Iterable[Iterable[object]]) -> Iterator[Indices]:
     yield from map(list, batches)
 
 
-def _counted(batches: Iterable[Indices]) -> Iterator[CountedBatch[Indices]]:
-    return (CountedBatch(each, len(each), each) for each in batches)
+def _counted(batches: Iterable[Indices]) -> Iterator[WeightedBatch[Indices]]:
+    return (WeightedBatch(each, len(each), each) for each in batches)
 
 
 class _Unpadded:

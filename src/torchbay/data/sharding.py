@@ -1,7 +1,6 @@
 """The arithmetic of sharing batches among ranks. A batch here may also be a list of indices.
 
-A batch goes one way: `CountedBatch`, then `RankBatch`, then `WeightedBatch`. One of each is made
-on every step, and frozen classes are slower to make, so these are not frozen.
+A batch goes one way, in one `WeightedBatch`: it is counted, shared among the ranks, and weighted.
 """
 
 import itertools
@@ -29,32 +28,22 @@ class Peers(Protocol):
     def all_gather(self, value: T) -> list[T]: ...
 
 
-@attrs.define
-class CountedBatch(Generic[T]):
+@attrs.define(init=False)
+class WeightedBatch(Generic[T]):
+    """A batch, and its part in an accumulation window: the batches of an optimizer step.
+
+    It starts as the only batch of its step. The stages that say otherwise change it in place, so a
+    run on one device without accumulation needs none of them.
+    """
+
     batch: T
+    #: 0 marks a filler: a batch that is repeated because this rank has none left.
     samples: int
     #: The samples' indices in the data set, where they are known.
-    indices: Indices | None = None
-
-
-@attrs.define
-class RankBatch(Generic[T]):
-    """This rank's batch, out of those that all ranks have at one time."""
-
-    batch: T
-    #: Each rank's number of samples. 0 marks a filler: a batch that is repeated for want of one.
+    indices: Indices | None
+    #: Each rank's samples at this time; empty until the batch has been shared.
     samples_by_rank: Sequence[int]
-    indices: Indices | None
-
-
-@attrs.define
-class WeightedBatch(Generic[T]):
-    """A `RankBatch` with its part in an accumulation window: the batches of an optimizer step."""
-
-    batch: T
-    samples: int
-    indices: Indices | None
-    #: The samples that all ranks together have at this time.
+    #: Their sum.
     global_samples: int
     #: What the batch's loss is a mean over: its samples, or its ``batch_weight``.
     size: float
@@ -64,6 +53,19 @@ class WeightedBatch(Generic[T]):
     weight: float
     ends_window: bool
 
+    def __init__(self, batch: T, samples: int, indices: Indices | None = None) -> None:
+        self.batch, self.indices, self.samples_by_rank = batch, indices, ()
+        self.samples = self.global_samples = self.size = self.window_size = samples
+        self.weight, self.ends_window = 1.0 if samples else 0.0, True
+
+    def shared(self, samples_by_rank: Sequence[int], rank: int) -> "WeightedBatch[T]":
+        """This batch beside those of the other ranks. The record is new, as a filler needs."""
+        own, total = WeightedBatch(self.batch, samples_by_rank[rank]), sum(samples_by_rank)
+        own.indices, own.samples_by_rank = self.indices, samples_by_rank
+        own.global_samples = own.window_size = total
+        own.weight = own.samples * len(samples_by_rank) / (total or 1)
+        return own
+
 
 def chunks(items: Iterable[T], size: int | None) -> Iterator[list[T]]:
     remaining = iter(items)
@@ -72,25 +74,23 @@ def chunks(items: Iterable[T], size: int | None) -> Iterator[list[T]]:
 
 
 def round_robin(
-    batches: Iterable[CountedBatch[T]], rank: int, ranks: int
-) -> Iterator[RankBatch[T]]:
+    batches: Iterator[WeightedBatch[T]], rank: int, ranks: int
+) -> Iterator[WeightedBatch[T]]:
     """Keep every N-th of the batches that all ranks see, so that a step holds consecutive ones."""
-    if ranks == 1:
-        for own in batches:
-            yield RankBatch(own.batch, (own.samples,), own.indices)
-        return
-    for group in chunks(batches, ranks):
+
+    def own(group: list[WeightedBatch[T]]) -> WeightedBatch[T]:
         samples = [each.samples for each in group] + [0] * (ranks - len(group))
-        own = group[rank if rank < len(group) else 0]
-        yield RankBatch(own.batch, samples, own.indices)
+        return group[rank if rank < len(group) else 0].shared(samples, rank)
+
+    return batches if ranks == 1 else map(own, chunks(batches, ranks))
 
 
 def sync_batch_counts(
-    batches: Iterable[CountedBatch[T]], peers: Peers, ahead: int | None
-) -> Iterator[RankBatch[T]]:
+    batches: Iterable[WeightedBatch[T]], peers: Peers, ahead: int | None
+) -> Iterator[WeightedBatch[T]]:
     """Go on with this rank's batches until no rank has any. Ranks confer every `ahead` batches."""
     groups = chunks(batches, ahead)
-    spare: list[CountedBatch[T]] = []
+    spare: list[WeightedBatch[T]] = []
     for is_first in itertools.chain([True], itertools.repeat(False)):
         group = next(groups, [])
         counts = peers.all_gather([each.samples for each in group])
@@ -103,45 +103,33 @@ def sync_batch_counts(
             spare = spare or lent
         for at, samples in enumerate(itertools.zip_longest(*counts, fillvalue=0)):
             own = group[at] if at < len(group) else spare[0]
-            yield RankBatch(own.batch, samples, own.indices)
+            yield own.shared(samples, peers.rank)
         if ahead is None:  # That was all of every rank's batches.
             return
 
 
 def weigh(
-    batches: Iterable[RankBatch[T]],
+    batches: Iterator[WeightedBatch[T]],
     peers: Peers,
     accumulate: int,
     batch_weight: BatchWeight | None = None,
 ) -> Iterator[WeightedBatch[T]]:
     """Weigh batches so that averaging gradients over ranks gives the mean over a whole window."""
-    rank, ranks = peers.rank, peers.world_size
-    if accumulate == 1 and batch_weight is None:  # The same as below, but this runs on each step.
-        for each in batches:
-            own, total = each.samples_by_rank[rank], sum(each.samples_by_rank)
-            weight = own * ranks / (total or 1)
-            yield WeightedBatch(each.batch, own, each.indices, total, own, total, weight, True)
-        return
-    for window in chunks(batches, accumulate):
-        sizes: list[float] = [each.samples_by_rank[rank] for each in window]
-        window_size: float = sum(sum(each.samples_by_rank) for each in window)
+
+    def weighted(window: list[WeightedBatch[T]]) -> list[WeightedBatch[T]]:
+        window_size: float = sum(each.global_samples for each in window)
         if batch_weight is not None:
-            sizes = [
-                _checked_size(batch_weight(each.batch)) if each.samples_by_rank[rank] else 0
-                for each in window
-            ]
-            window_size = sum(peers.all_gather(sum(sizes)))
-        for at, (each, size) in enumerate(zip(window, sizes, strict=True), start=1):
-            yield WeightedBatch(
-                batch=each.batch,
-                samples=each.samples_by_rank[rank],
-                indices=each.indices,
-                global_samples=sum(each.samples_by_rank),
-                size=size,
-                window_size=window_size,
-                weight=size * ranks / (window_size or 1),
-                ends_window=at == len(window),
-            )
+            for each in window:
+                each.size = _checked_size(batch_weight(each.batch)) if each.samples else 0
+            window_size = sum(peers.all_gather(sum(each.size for each in window)))
+        for each in window:
+            each.window_size, each.ends_window = window_size, each is window[-1]
+            each.weight = each.size * peers.world_size / (window_size or 1)
+        return window
+
+    if accumulate == 1 and batch_weight is None:
+        return batches
+    return itertools.chain.from_iterable(map(weighted, chunks(batches, accumulate)))
 
 
 def take(items: Iterator[T], samples: int, size: Callable[[T], int]) -> Iterator[T]:

@@ -6,7 +6,7 @@ from typing import Generic, Protocol, TypeVar
 import attrs
 
 from torchbay.data.position import Outline, Position, Snapshot
-from torchbay.data.sharding import RankBatch
+from torchbay.data.sharding import WeightedBatch
 
 B = TypeVar("B")
 
@@ -19,7 +19,7 @@ class Reading(Generic[B]):
     wanted: int
     #: Those that they have skipped. It differs if the data has changed.
     skipped: int
-    batches: Iterator[RankBatch[B]]
+    batches: Iterator[WeightedBatch[B]]
 
 
 class Source(Protocol[B]):

@@ -17,8 +17,7 @@ from torchbay.data.joining import join_batches
 from torchbay.data.position import Outline, Position, Snapshot
 from torchbay.data.readers import Reader
 from torchbay.data.sharding import (
-    CountedBatch,
-    RankBatch,
+    WeightedBatch,
     chunks,
     round_robin,
     sync_batch_counts,
@@ -176,14 +175,14 @@ def _is_split_without_reading(loader: Iterable[object], config: ShardConfig) -> 
     return None
 
 
-def _global_samples(batch: RankBatch[B]) -> int:
-    return sum(batch.samples_by_rank)
+def _global_samples(batch: WeightedBatch[B]) -> int:
+    return batch.global_samples
 
 
-def _joined(group: list[CountedBatch[B]]) -> CountedBatch[B]:
+def _joined(group: list[WeightedBatch[B]]) -> WeightedBatch[B]:
     samples = [each.samples for each in group]
     is_known = all(each.indices is not None for each in group)
     indices = list(itertools.chain(*(each.indices or () for each in group))) if is_known else None
-    return CountedBatch(
+    return WeightedBatch(
         join_batches([each.batch for each in group], samples), sum(samples), indices
     )

@@ -91,6 +91,7 @@ class Fit:
         settings, state = self._settings, self._state
         limit, every = settings.step_limit, settings.checkpoint_every
         is_heard = self._callbacks.has("on_step_end")
+        is_scheduled = self._schedule.interval == "step"
         may_stop = bool(is_heard or settings.checkpoint)
         window: list[BatchMetrics] = []
         with contextlib.closing(weighted_batches(self._loader)) as batches:
@@ -104,7 +105,8 @@ class Fit:
                 metrics = self._learn(each)
                 norm = worker.step(optimizer, max_norm=settings.max_norm)
                 figures = self._figures(norm) if is_heard else {}
-                self._schedule.after_step()
+                if is_scheduled:
+                    self._schedule.advance()
                 state.step += 1
                 if is_heard:
                     means = StepMetrics([*window, BatchMetrics(metrics, each.size)], figures)
@@ -125,8 +127,12 @@ class Fit:
             return {}
         with worker.autocast():
             output = job.step(self._model, each.batch)
-        metrics = means_of(output, has_rows=job.compute_metrics is not None)
-        loss = loss_of(metrics)
+        metrics: Mapping[str, object]
+        if type(output) is torch.Tensor and output.requires_grad and not output.ndim:
+            loss, metrics = output, {"loss": output}  # As below, but this runs on every step.
+        else:
+            metrics = means_of(output, has_rows=job.compute_metrics is not None)
+            loss = loss_of(metrics)
         self._means.add(metrics, each.size)
         worker.backward(loss, weight=each.weight)
         return metrics

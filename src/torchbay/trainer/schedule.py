@@ -13,14 +13,14 @@ from torchbay.trainer.settings import Recipe
 
 
 class Schedule:
-    """Each method is called at its moment, and steps the scheduler if that is when it is due."""
+    """Steps the scheduler when it is due. If that is after each step, the loop calls `advance`."""
 
     def __init__(self, recipe: Recipe, optimizer: Optimizer) -> None:
         self.scheduler = recipe.scheduler and _checked(recipe.scheduler(optimizer))
         self._monitor = recipe.monitor
         is_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         self._plateau = self.scheduler if isinstance(self.scheduler, ReduceLROnPlateau) else None
-        self._interval = recipe.scheduler_interval if self.scheduler and not is_plateau else None
+        self.interval = recipe.scheduler_interval if self.scheduler and not is_plateau else None
         self._has_stepped = False
         if is_plateau and recipe.validation is None and not is_from_training(self._monitor):
             raise ContractError(
@@ -29,17 +29,13 @@ class Schedule:
                 "monitor='train/loss'."
             )
 
-    def after_step(self) -> None:
-        if self._interval == "step":
-            self._advance()
-
     def after_validation(self, metrics: Mapping[str, float]) -> None:
         if not is_from_training(self._monitor):
             self._follow(metrics)
 
     def after_epoch(self, metrics: Mapping[str, float]) -> None:
-        if self._interval == "epoch":
-            self._advance()
+        if self.interval == "epoch":
+            self.advance()
         elif is_from_training(self._monitor):
             self._follow(metrics)
 
@@ -47,7 +43,7 @@ class Schedule:
         if self._plateau:
             self._plateau.step(look_up("ReduceLROnPlateau", self._monitor, metrics))
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
         if self.scheduler is None:
             return
         if self._has_stepped:
