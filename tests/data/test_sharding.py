@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, IterableDataset, Subset
 
 from torchbay.data.batches import mover
 from torchbay.data.loader import LoaderContext, LoaderHooks, PreparedLoader, weighted_batches
@@ -304,6 +304,25 @@ class SplitsItself(DataLoader):
         return itertools.islice(super().__iter__(), self.rank, None, 2)
 
 
+class Part:
+    def __init__(self, source):
+        self.source = source
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return index
+
+
+def test_a_data_set_that_is_alike_on_all_ranks_is_split_without_a_warning():
+    def job(prepare, rank):
+        source = [Part({"x": torch.eye(2).to_sparse(), "lock": threading.Lock()}), object(), "a"]
+        return records(prepare(DataLoader(Part(source), 2)))
+
+    assert flat(on_ranks(2, job)) == list(range(8))
+
+
 def splits_itself(rank):
     loader = SplitsItself(range(8), 2)
     loader.rank = rank
@@ -317,6 +336,10 @@ def splits_itself(rank):
         (lambda rank: DataLoader(range(8), 2, sampler=(at for at in range(8))), "cannot be copied"),
         (lambda rank: iter([(torch.ones(1), threading.Lock())]), "cannot be compared"),
         (splits_itself, "different batches"),
+        (lambda rank: DataLoader(Part(f"part-{rank}.bin"), 2), "'Part.source' differs"),
+        (lambda rank: DataLoader(Part(Part(torch.arange(8) + rank)), 2), "source.source' differs"),
+        (lambda rank: DataLoader(ConcatDataset([Part([f"{rank}.png"])])), "datasets' differs"),
+        (lambda rank: iter(np.random.default_rng(rank).permutation(40).reshape(-1, 4)), "overlap"),
     ],
 )
 def test_a_doubtful_split_is_warned_of(make, said):

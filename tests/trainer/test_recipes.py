@@ -287,9 +287,7 @@ def test_a_log_is_appended_to_and_a_foreign_header_is_shown(tmp_path):
     path, files = tmp_path / "log.csv", set()
     with pytest.MonkeyPatch.context() as patch:
         watcher = on(
-            epoch_end=lambda _: (
-                patch.setattr(csv, "DictReader", None) or files.add(path.stat().st_ino)
-            )
+            epoch_end=lambda _: patch.setattr(csv, "reader", None) or files.add(path.stat().st_ino)
         )
         fit(net(), loader(4, 4), max_epochs=3, callbacks=[CSVLogger(path), watcher])
     assert (len(files), len(path.read_text().splitlines())) == (1, 4)
@@ -381,6 +379,43 @@ def test_a_step_may_return_a_models_own_output():
 
     (row,) = trainer().fit(net(), loader(5, 4), loader(5, 4), step=whole, optimizer=sgd)
     assert list(row) == ["train/loss", "val/loss"]
+
+
+def test_rows_that_are_not_one_for_each_sample_are_not_sorted_in_silence():
+    def compute(rows):
+        return {"aligned": torch.equal(rows["twice"][::2], rows["once"])}
+
+    def both(_, batch):
+        return {"once": batch, "twice": batch.repeat_interleave(2)}
+
+    data = DataLoader(range(9), 4, shuffle=True)
+    assert trainer().evaluate(net(), data, step=both, compute_metrics=compute) == {"aligned": 1}
+    with pytest.warns(UserWarning, match="18 rows for 9 samples"):
+        trainer().predict(net(), data, step=both)
+
+
+def test_a_batch_whose_samples_cannot_be_told_asks_for_a_weight():
+    ragged = [[torch.ones(5, 6), torch.ones(3, 6)]]
+    options = {"step": lambda model, batch: model(torch.cat(batch)).mean()}
+    with pytest.warns(UserWarning, match=r"weighted as 5 samples.*\[3\].*batch_weight"):
+        trainer().evaluate(net(), ragged, **options)
+    with pytest.warns(UserWarning, match="weighted as 5 samples"):
+        trainer().fit(net(), ragged, optimizer=sgd, **options)
+    trainer().fit(net(), ragged, ragged, optimizer=sgd, batch_weight=len, **options)
+    trainer().evaluate(net(), DataLoader(ragged[0], 2, collate_fn=list), **options)
+
+
+def test_scores_of_another_metric_are_not_compared_after_a_resume(tmp_path):
+    def run(mode, **options):
+        keeper = KeepCheckpoints(tmp_path / "kept", mode=mode)
+        stopper = EarlyStopping(mode=mode, patience=2)
+        _, steps = scored([-9, 5, 1, 2, 3, 4], keeper, stopper, checkpoint_dir=tmp_path, **options)
+        return steps[-1], keeper.best_path.name
+
+    assert run("min", steps=2) == (2, "step-1.pt")
+    with pytest.warns(UserWarning, match="the lowest val/loss, and now .* the highest val/loss"):
+        assert run("max", resume=True) == (6, "step-6.pt")
+    assert (tmp_path / "kept/step-1.pt").exists()
 
 
 def test_predictions_are_in_order_without_a_batch_size():

@@ -8,15 +8,14 @@ from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 import attrs
-import numpy as np
-import torch
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Subset
 
-from torchbay.core.messages import package_of, warn
+from torchbay.core.messages import package_of, short_repr, warn
 from torchbay.data.batches import is_many
 from torchbay.data.config import ShardConfig
 from torchbay.data.dataloaders import AnyDataLoader, index_sampler_name, length_of
 from torchbay.data.digests import digest
+from torchbay.data.fingerprints import attribute_digests, sample_digests, stored_digest
 from torchbay.data.isolation import IsolatedRng
 from torchbay.data.samplers import (
     BATCHES_DRAWN_AT_ONCE,
@@ -58,8 +57,9 @@ def is_indexed_split(loader: AnyDataLoader, config: ShardConfig) -> bool:
     if all(each == starts[0] for each in starts):
         if starts[0].indices is None:
             warn(f"The loader's sampler cannot be copied to compare it, so it is split. {REMEDY}")
+        _warn_if_attributes_differ(loader.dataset, peers)
         return False
-    if len({each.dataset for each in starts}) == 1 and _overlap(starts):
+    if len({each.dataset for each in starts}) == 1 and _overlap([e.indices or () for e in starts]):
         warn(
             "The ranks' loaders give different indices, so each is taken as that rank's own part. "
             f"But the parts overlap, so some samples count more than once. {REMEDY} For the first, "
@@ -77,7 +77,36 @@ def are_alike(batches: Sequence[object], peers: Peers, length: int | None = None
             f"or have over a million parts. They are taken as each rank's own. {REMEDY}"
         )
         return False
-    return all(each == found[0] for each in found)
+    if all(each == found[0] for each in found):
+        return True
+    by_batch = zip(*(digests for _, digests in found), strict=False)
+    common = {each[0] for each in by_batch if len(set(each)) == 1}  # Such as a header.
+    own = zip(batches, found[peers.rank][1], strict=True)
+    samples = [
+        sample for batch, name in own if name not in common for sample in sample_digests(batch)
+    ]
+    by_rank = peers.all_gather(samples)
+    # Data in which samples repeat by nature proves nothing.
+    if all(len(set(each)) == len(each) for each in by_rank) and _overlap(by_rank):
+        warn(
+            "The ranks' loaders give different batches, so each is taken as that rank's own part. "
+            f"But the parts overlap, so some samples count more than once. {REMEDY} For the first, "
+            "shuffle with the same seed on every rank."
+        )
+    return False
+
+
+def _warn_if_attributes_differ(dataset: object, peers: Peers) -> None:
+    """Parts of equal length have equal indices. What they were made from may still show them."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    own, *others = peers.all_gather(dict(attribute_digests(dataset, type(dataset).__name__)))
+    if names := [name for name in own for theirs in others if theirs.get(name) != own[name]]:
+        warn(
+            "The loader has the same indices on every rank, so it is split among them. But "
+            f"{short_repr(names[0])} differs between the ranks. If each has its own part already, "
+            f"most samples are now left out. {REMEDY}"
+        )
 
 
 def _start_of(loader: AnyDataLoader, config: ShardConfig) -> _Start:
@@ -89,7 +118,7 @@ def _start_of(loader: AnyDataLoader, config: ShardConfig) -> _Start:
         indices = indices and [inner[each] for each in indices]
         dataset = dataset.dataset
     return _Start(
-        (length_of(dataset), _stored_digest(dataset)),
+        (length_of(dataset), stored_digest(dataset)),
         (length_of(loader.dataset), length_of(sampler)),
         indices and [_plain_index(each) for each in indices],
     )
@@ -118,20 +147,7 @@ def _plain_index(index: object) -> object:
     return digest(index)
 
 
-def _stored_digest(dataset: object) -> str | None:
-    """Slices such as ``data[rank::ranks]`` have equal lengths and indices, but other contents.
-
-    Only what is stored in memory is looked at: nothing is loaded, and nothing augments it.
-    """
-    columns = dataset.tensors if type(dataset) is TensorDataset else (dataset,)
-    if not all(type(each) in (torch.Tensor, np.ndarray, list, tuple, range) for each in columns):
-        return None
-    stored: Sequence[Any] = columns  # Any: just those types.
-    stride = max(1, len(stored[0]) // BATCHES_COMPARED)
-    return digest([each[::stride] for each in stored])
-
-
-def _overlap(starts: Sequence[_Start]) -> bool:
-    parts = [set(each.indices or ()) for each in starts]
+def _overlap(by_rank: Sequence[Sequence[object]]) -> bool:
+    parts = list(map(set, by_rank))
     # Up to one index for each rank may be padding, as torch's own sampler adds.
     return sum(map(len, parts)) - len(set().union(*parts)) >= len(parts)

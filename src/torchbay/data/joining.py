@@ -1,7 +1,7 @@
 """Making one batch out of several."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import attrs
@@ -44,7 +44,7 @@ class _Joiner:
             return None
         if isinstance(first, torch.Tensor | np.ndarray):
             rows = _join_arrays(parts)
-            return rows[list(order)] if order is not None and len(rows) == len(order) else rows
+            return rows[list(order)] if order and _fits(rows, order) else rows
         if isinstance(first, Mapping):
             _require_same_keys(parts)
             return {key: column([part[key] for part in parts]) for key in first}
@@ -59,8 +59,7 @@ class _Joiner:
             columns = [column(cells) for cells in zip(*parts, strict=True)]
             return getattr(type(first), "_make", type(first))(columns)
         items = [item for part in parts for item in part]
-        is_ordered = order is None or len(items) != len(order)
-        return items if is_ordered else [items[at] for at in order or ()]
+        return [items[at] for at in order] if order and _fits(items, order) else items
 
     def _holds_columns(self, parts: Sequence[Sequence[object]]) -> bool:
         """Whether these are like ``[inputs, labels]``, and not one item for each sample."""
@@ -83,6 +82,16 @@ class _Joiner:
             "whole batch, return a tuple. If not, stack the items to be rid of this warning."
         )
         return False
+
+
+def _fits(rows: Sized, order: Sequence[int]) -> bool:
+    if len(rows) != len(order):
+        warn(
+            f"The step returned {len(rows)} rows for {len(order)} samples, so they stay in the "
+            "order in which they were loaded, which is not that of the data set. Return one row "
+            "for each sample, or use a loader that takes the samples in order."
+        )
+    return len(rows) == len(order)
 
 
 def _is_column(item: object, samples: int) -> bool:

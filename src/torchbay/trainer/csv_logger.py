@@ -1,16 +1,17 @@
 """`CSVLogger`."""
 
+import contextlib
 import csv
 import io
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 
 from torchbay.checkpoint.storage import replacing
-from torchbay.core.messages import short_repr
+from torchbay.core.messages import short_repr, warn
 from torchbay.errors import MisconfigurationException
 from torchbay.trainer.events import Event
 from torchbay.trainer.monitor import is_from_training
@@ -38,8 +39,9 @@ class CSVLogger:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = checked_path("path", path)
-        #: Where the rows of the current fit start.
+        #: How many logged rows came before those of the current fit, and the last one's place.
         self._first_row: int | None = None
+        self._before: list[tuple[int, int]] | None = None
         #: The epoch and the step that it started or resumed from.
         self._start = (0, 0)
         self._written: _Written | None = None
@@ -47,9 +49,9 @@ class CSVLogger:
     def on_fit_start(self, event: Event) -> None:
         self._start, self._written = (event.epoch, event.step), None
         if event.worker.is_main:
-            rows = self._read()
+            places = list(filter(None, map(_place, self._read())))
             if event.step == 0 or self._first_row is None:
-                self._first_row = len(rows)
+                self._first_row, self._before = len(places), places[-1:]
 
     def on_validation_end(self, event: Event) -> None:
         if not any(map(is_from_training, event.metrics)):  # Else it is part of the epoch's row.
@@ -58,11 +60,12 @@ class CSVLogger:
     def on_epoch_end(self, event: Event) -> None:
         self._log(event)
 
-    def state_dict(self) -> dict[str, int | None]:
-        return {"first_row": self._first_row}
+    # Any, in both: this is what a checkpoint holds.
+    def state_dict(self) -> dict[str, Any]:
+        return {"first_row": self._first_row, "before": self._before}
 
-    def load_state_dict(self, state: Mapping[str, int | None]) -> None:
-        self._first_row = state["first_row"]
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._first_row, self._before = state["first_row"], state.get("before")
 
     def _log(self, event: Event) -> None:
         if not event.worker.is_main:
@@ -93,49 +96,70 @@ class CSVLogger:
     def _kept(self, rows: Sequence[_Row], new: _Row) -> list[_Row]:
         """The rows without those that this fit logged and a resume has since rolled back."""
         (epoch, step), first = self._start, self._first_row or 0
+        logged = [(row, place) for row in rows if (place := _place(row))]
+        places = [place for _, place in logged]
 
-        def is_rolled_back(row: _Row) -> bool:
-            (row_epoch, row_step), ends_epoch = _place(row), _ends_epoch(row)
-            is_repeated = _place(row) == _place(new) and ends_epoch == _ends_epoch(new)
-            return row_step > step or (ends_epoch and row_epoch >= epoch) or is_repeated
+        def is_rolled_back(row: _Row, place: tuple[int, int]) -> bool:
+            is_repeated = place == _place(new) and _ends_epoch(row) == _ends_epoch(new)
+            return place[1] > step or (_ends_epoch(row) and place[0] >= epoch) or is_repeated
 
-        own = rows[first:]
-        # Where the counts start again, another fit has used the file since. Nothing is removed.
-        pairs = itertools.pairwise(map(_place, own))
-        if any(after[0] < before[0] or after[1] < before[1] for before, after in pairs):
-            return list(rows)
-        return [*rows[:first], *itertools.filterfalse(is_rolled_back, own)]
+        pairs = itertools.pairwise(places[first:])
+        is_in_order = all(a[0] <= b[0] and a[1] <= b[1] for a, b in pairs)
+        if is_in_order and self._before in (None, places[max(first - 1, 0) : first]):
+            dropped = {id(row) for row, place in logged[first:] if is_rolled_back(row, place)}
+            return [row for row in rows if id(row) not in dropped]
+        if any(itertools.starmap(is_rolled_back, logged)):
+            warn(
+                f"Since the checkpoint, rows of {self._path} have been moved or deleted, or "
+                "another fit has added its own. All rows are kept, so the steps after "
+                f"{step} may appear twice."
+            )
+        return list(rows)
 
     def _read(self) -> list[_Row]:
         try:
             with self._path.open(newline="", encoding="utf-8-sig") as file:
-                reader = csv.DictReader(file)
-                rows, columns = list(reader), reader.fieldnames
+                lines = [cells for cells in csv.reader(file) if "".join(cells).strip()]
         except FileNotFoundError:
             return []
         except (OSError, UnicodeError, csv.Error) as error:
             raise MisconfigurationException(
                 f"{self._path} cannot be read as a log in UTF-8 ({error}). {_REMEDY}"
             ) from error
-        if columns is not None and list(columns[:2]) != ["epoch", "step"]:
+        if not lines:
+            return []
+        columns = [name.strip() for name in lines[0]]
+        if not {"epoch", "step"} <= set(columns):
             raise MisconfigurationException(
-                f"{self._path} is not a log: its header is {short_repr(','.join(columns))}, and a "
-                f"log's starts with 'epoch,step', separated by commas. {_REMEDY}"
+                f"{self._path} is not a log: its header is {short_repr(','.join(lines[0]))}, and a "
+                f"log's has the columns 'epoch' and 'step', separated by commas. {_REMEDY}"
             )
-        for number, row in enumerate(rows, start=1):
-            if any(key is None for key in row):
+        return [self._row(columns, cells, at) for at, cells in enumerate(lines[1:], start=1)]
+
+    def _row(self, columns: Sequence[str], cells: Sequence[str], number: int) -> _Row:
+        """Refuse a row of which a cell would be lost when the file is written again."""
+        if any(cells[len(columns) :]):
+            raise MisconfigurationException(
+                f"{self._path} is not a log: row {number} has more cells than the header has "
+                f"columns. {_REMEDY}"
+            )
+        row = dict.fromkeys(columns, "")
+        for name, cell in zip(columns, cells, strict=False):
+            if cell and row[name]:
                 raise MisconfigurationException(
-                    f"{self._path} is not a log: row {number} has more cells than the header has "
-                    f"columns. {_REMEDY}"
+                    f"{self._path} has two columns named {short_repr(name)}, and row {number} "
+                    "fills both. Rename one of them."
                 )
-        return [row for row in rows if any(row.values())]
+            row[name] = cell or row[name]
+        return row
 
 
-def _place(row: _Row) -> tuple[int, int]:
-    """The epoch and the step; -1 for one that somebody has edited into something else."""
-    epoch, step = (str(row[name]).strip() for name in ("epoch", "step"))
-    return int(epoch) if epoch.isdecimal() else -1, int(step) if step.isdecimal() else -1
+def _place(row: _Row) -> tuple[int, int] | None:
+    """The epoch and the step; ``None`` for a row that somebody has added, such as a note."""
+    with contextlib.suppress(ValueError, OverflowError):  # pandas may have saved 12 as 12.0.
+        return int(float(str(row["epoch"]))), int(float(str(row["step"]).replace(",", "")))
+    return None
 
 
 def _ends_epoch(row: _Row) -> bool:
-    return row.get("train/loss") not in (None, "")
+    return bool(str(row.get("train/loss", "")).strip())

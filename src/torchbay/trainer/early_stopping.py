@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from torchbay.core.options import positive_number, whole_number
 from torchbay.trainer.events import Event
-from torchbay.trainer.monitor import checked_name, is_due_in_mid_epoch, look_up, sign_of
+from torchbay.trainer.monitor import (
+    checked_name,
+    goal_of,
+    has_same_goal,
+    is_due_in_mid_epoch,
+    look_up,
+    sign_of,
+)
 
 
 class EarlyStopping:
@@ -25,6 +32,7 @@ class EarlyStopping:
         min_delta: float = 0.0,
     ) -> None:
         self._monitor, self._sign = checked_name(monitor), sign_of(mode)
+        self._goal = goal_of(monitor, self._sign)
         self._patience = whole_number("patience", patience)
         self._min_delta = 0.0 if min_delta == 0 else positive_number("min_delta", min_delta)
         self._best, self._waited = math.inf, 0
@@ -46,10 +54,18 @@ class EarlyStopping:
         if event.step != self._judged_at:
             self._judge(event)
 
-    def state_dict(self) -> dict[str, float]:
-        return {"best": self._best, "waited": self._waited, "judged_at": self._judged_at}
+    # Any, in both: this is what a checkpoint holds.
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "best": self._best,
+            "waited": self._waited,
+            "judged_at": self._judged_at,
+            "goal": self._goal,
+        }
 
-    def load_state_dict(self, state: Mapping[str, float]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not has_same_goal("EarlyStopping", state.get("goal"), self._goal):
+            state = {"best": math.inf, "waited": 0}
         self._best, self._waited = state["best"], int(state["waited"])
         self._judged_at = int(state.get("judged_at", -1))
 

@@ -41,8 +41,8 @@ def warn_of_changes(saved: Mapping[str, object], given: Mapping[str, object]) ->
     if changes:
         warn(
             f"A resumed fit goes on with its checkpoint's settings: {'; '.join(changes[:5])}. To "
-            "change them, set them in a callback's on_fit_start, or load only the weights and "
-            "start a new fit."
+            "change them, load only the weights and start a new fit. Without a scheduler, you can "
+            "also set event.optimizer's options in a callback's on_fit_start."
         )
 
 

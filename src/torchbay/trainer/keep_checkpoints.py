@@ -17,7 +17,14 @@ from torchbay.core.messages import describe_error
 from torchbay.core.options import whole_number
 from torchbay.errors import CheckpointError, MisconfigurationException
 from torchbay.trainer.events import Event
-from torchbay.trainer.monitor import checked_name, is_due_in_mid_epoch, look_up, sign_of
+from torchbay.trainer.monitor import (
+    checked_name,
+    goal_of,
+    has_same_goal,
+    is_due_in_mid_epoch,
+    look_up,
+    sign_of,
+)
 from torchbay.trainer.paths import checked_path, require_writable
 
 _FILE_NAME = re.compile(r"step-\d+(-v\d+)?\.pt")
@@ -49,6 +56,7 @@ class KeepCheckpoints:
     ) -> None:
         self._folder = checked_path("folder", folder)
         self._monitor, self._sign = checked_name(monitor), sign_of(mode)
+        self._goal = goal_of(monitor, self._sign)
         self._best, self._last = whole_number("best", best, 0), whole_number("last", last, 0)
         if not self._best and not self._last:
             raise MisconfigurationException("best=0 and last=0 would keep nothing. Raise either.")
@@ -84,9 +92,12 @@ class KeepCheckpoints:
 
     # Any, in both: this is what a checkpoint holds.
     def state_dict(self) -> dict[str, Any]:
-        return {"run": self._run, "kept": [attrs.asdict(each) for each in self._kept]}
+        kept = [attrs.asdict(each) for each in self._kept]
+        return {"run": self._run, "kept": kept, "goal": self._goal}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not has_same_goal("KeepCheckpoints", state.get("goal"), self._goal):
+            state = {"run": "", "kept": []}  # The earlier files stay.
         self._run, self._kept = state["run"], [_Kept(**each) for each in state["kept"]]
 
     def _judge(self, event: Event) -> None:

@@ -34,6 +34,7 @@ class Fit:
         self._worker, self._settings, self._recipe = worker, settings, recipe
         self._termination, self._should_stop = run.termination, False
         self._loader = passes.prepare(worker, recipe.training, settings.shard, settings.accumulate)
+        self._is_first_batch = True
         self._validator = None
         if validation is not None:
             limit = settings.limit_val_batches
@@ -125,6 +126,9 @@ class Fit:
         worker, job = self._worker, self._recipe.training
         if not each.size and worker.world_size == 1:  # Its mean would be 0/0.
             return {}
+        if self._is_first_batch:
+            self._is_first_batch = False
+            passes.warn_if_miscounted(job, each)
         with worker.autocast():
             output = job.step(self._model, each.batch)
         metrics: Mapping[str, object]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from torchbay.core.messages import did_you_mean, short_repr
+from torchbay.core.messages import did_you_mean, short_repr, warn
 from torchbay.errors import MisconfigurationException
 
 
@@ -19,6 +19,21 @@ def sign_of(mode: object) -> int:
     if not isinstance(mode, str) or mode not in ("min", "max"):
         raise MisconfigurationException(f"mode={short_repr(mode)} is unknown. Pass 'min' or 'max'.")
     return 1 if mode == "min" else -1
+
+
+def goal_of(monitor: str, sign: int) -> str:
+    """What is watched, in words. A checkpoint holds it beside the scores."""
+    return f"the {'lowest' if sign > 0 else 'highest'} {monitor}"
+
+
+def has_same_goal(watcher: str, saved: object, goal: str) -> bool:
+    """Whether a checkpoint's scores can be compared with this fit's. It warns if not."""
+    if saved not in (None, goal):
+        warn(
+            f"In the checkpoint {watcher} looked for {saved}, and now it looks for {goal}. So it "
+            "starts afresh, without the earlier scores."
+        )
+    return saved in (None, goal)
 
 
 def is_from_training(name: str) -> bool:

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import attrs
+import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DistributedSampler, SequentialSampler
+from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from torchbay.core.messages import short_repr, warn
-from torchbay.data.batches import mover
+from torchbay.data.batches import leaves, mover
 from torchbay.data.dataloaders import is_indexed
 from torchbay.data.joining import join_outputs
 from torchbay.data.kinds import is_loader_function
@@ -44,6 +45,21 @@ def prepare(
     )
 
 
+def warn_if_miscounted(job: Pass, first: WeightedBatch[object]) -> None:
+    """Unless a DataLoader has counted them, the first tensor's length is taken for the samples."""
+    is_counted = isinstance(job.loader, DataLoader) and job.loader.batch_sampler is not None
+    if job.batch_weight or is_counted or first.indices is not None:
+        return
+    arrays = [each for each in leaves(first.batch) if isinstance(each, torch.Tensor | np.ndarray)]
+    lengths = [len(each) for each in arrays if each.ndim]
+    if len(lengths) > 1 and lengths[0] == first.samples and first.samples not in lengths[1:]:
+        warn(
+            f"The first batch is weighted as {first.samples} samples, by the length of its first "
+            f"tensor, but its other tensors have the lengths {short_repr(lengths[1:])}. Pass a "
+            "batch_weight that gives what the loss is a mean over, such as the count of samples."
+        )
+
+
 def no_batches(role: str) -> MisconfigurationException:
     return MisconfigurationException(
         f"The {role} gave no batches, or only ones of weight 0, and a pass needs one. Check its "
@@ -58,7 +74,7 @@ class _Output:
 
     #: The batch's number on its rank, and the rank.
     place: tuple[int, int]
-    value: object
+    value: Any  # Any: as the step made it.
     samples: int
     indices: Sequence[object] | None
 
@@ -77,12 +93,14 @@ class Evaluator:
         rows = []
         with self._running(model) as steps:
             for at, each, output in steps:
+                if at == 0:
+                    warn_if_miscounted(self._job, each)
                 means.add(means_of(output, has_rows=compute is not None), each.size)
                 if compute is not None:
                     rows.append(self._on_host(at, each, rows_of(output)))
         figures = means.over_ranks()
         if compute is not None:
-            figures |= _checked_figures(compute(self._joined(rows, "evaluation")), figures)
+            figures |= _checked_figures(compute(self._joined_rows(rows)), figures)
         if not figures:
             raise no_batches("loader for evaluation")
         return {f"{prefix}{name}": value for name, value in figures.items()}
@@ -95,7 +113,8 @@ class Evaluator:
                 f"The {type(loader).__name__} iterates in its own way, so predictions come in its "
                 "order, and not in that of the data set. Turn its shuffling off."
             )
-        return self._joined(outputs, "prediction")
+        outputs = self._gathered(outputs, "prediction")
+        return _joined(outputs, _data_set_order(outputs))
 
     @contextlib.contextmanager
     def _running(
@@ -132,12 +151,23 @@ class Evaluator:
     def _on_host(self, at: int, each: WeightedBatch[object], value: object) -> _Output:
         return _Output((at, self._worker.rank), _TO_HOST(value), each.samples, each.indices)
 
-    def _joined(self, own: list[_Output], role: str) -> Any:  # Any: as the step's output.
+    def _gathered(self, own: list[_Output], role: str) -> list[_Output]:
         gathered = itertools.chain.from_iterable(self._worker.all_gather(own))
         if not (outputs := sorted(gathered, key=operator.attrgetter("place"))):
             raise no_batches(f"loader for {role}")
-        order = _data_set_order([each.indices for each in outputs])
-        return join_outputs([each.value for each in outputs], [e.samples for e in outputs], order)
+        return outputs
+
+    def _joined_rows(self, own: list[_Output]) -> object:
+        """Sorted only if every entry can be: a row for each token must stay beside its sample's."""
+        outputs = self._gathered(own, "evaluation")
+        is_sortable = all(
+            len(rows) == each.samples for each in outputs for rows in each.value.values()
+        )
+        return _joined(outputs, _data_set_order(outputs) if is_sortable else None)
+
+
+def _joined(outputs: Sequence[_Output], order: Sequence[int] | None) -> object:
+    return join_outputs([each.value for each in outputs], [each.samples for each in outputs], order)
 
 
 def _checked_figures(found: object, means: Mapping[str, float]) -> dict[str, float]:
@@ -163,9 +193,9 @@ def _is_shuffled(loader: object) -> bool:
     return not isinstance(sampler, SequentialSampler)
 
 
-def _data_set_order(batches: Sequence[Sequence[object] | None]) -> list[int] | None:
+def _data_set_order(outputs: Sequence[_Output]) -> list[int] | None:
     """Where each row has to come from; ``None`` if the order is right or cannot be known."""
-    indices = [index for batch in batches for index in batch or [None]]
+    indices = [index for each in outputs for index in each.indices or [None]]
     numbers = [operator.index(each) for each in indices if isinstance(each, SupportsIndex)]
     if len(numbers) < len(indices) or numbers == sorted(numbers):
         return None

@@ -1,19 +1,24 @@
 """The Trainer's options and the arguments of its calls, as records."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, SupportsFloat, TypeAlias
+from typing import Any, Literal, SupportsFloat, TypeAlias, TypeVar
 
 import attrs
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from torchbay.core.options import whole_number
 from torchbay.data.sharding import BatchWeight
 from torchbay.engine.optimizers import OptimizerFactory
 from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException
 from torchbay.trainer.events import Callback
+from torchbay.trainer.paths import checked_path
+
+R = TypeVar("R")
 
 Loader: TypeAlias = Iterable[object] | Callable[[Worker], Iterable[object]]
 # Any, here and below: the Trainer's signatures have checked the model's type and the optimizer's,
@@ -77,3 +82,15 @@ class Recipe:
     initialize: Callable[[Any], object] | None
     #: ``True`` stands for ``last.pt``, if there is one.
     resume: bool | Path
+
+
+def optional(check: Callable[[str, object], R], name: str, value: object) -> R | None:
+    return None if value is None else check(name, value)
+
+
+def count(name: str, value: object) -> int:
+    return whole_number(name, whole_number(name, value), most=sys.maxsize)
+
+
+def last_checkpoint(name: str, folder: object) -> Path:
+    return checked_path(name, folder) / "last.pt"

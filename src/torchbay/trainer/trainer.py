@@ -1,9 +1,7 @@
 """`Trainer`: fit, evaluate and predict on any backend."""
 
 import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, Literal, SupportsFloat, TypeVar
 
 import torch
@@ -11,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchbay.core.options import flag, positive_number, whole_number
+from torchbay.core.options import flag, positive_number
 from torchbay.core.registry import Registry
 from torchbay.engine.model_engine import ModelEngine, ModelRun
 from torchbay.engine.models import borrowed, move_model
@@ -29,7 +27,16 @@ from torchbay.trainer.monitor import checked_name
 from torchbay.trainer.outputs import StepOutput
 from torchbay.trainer.passes import Evaluator
 from torchbay.trainer.paths import checked_path
-from torchbay.trainer.settings import ComputeMetrics, Loader, Pass, Recipe, Settings
+from torchbay.trainer.settings import (
+    ComputeMetrics,
+    Loader,
+    Pass,
+    Recipe,
+    Settings,
+    count,
+    last_checkpoint,
+    optional,
+)
 
 M = TypeVar("M", bound=nn.Module)
 O = TypeVar("O", bound=Optimizer)  # noqa: E741 - it pairs with M
@@ -81,16 +88,16 @@ class Trainer:
         sharded_checkpoints: bool = False,
     ) -> None:
         self._settings = Settings(
-            max_epochs=_optional(_count, "max_epochs", max_epochs),
-            max_steps=_optional(_count, "max_steps", max_steps),
-            accumulate=_count("accumulate_grad_batches", accumulate_grad_batches),
-            max_norm=_optional(positive_number, "gradient_clip_val", gradient_clip_val),
+            max_epochs=optional(count, "max_epochs", max_epochs),
+            max_steps=optional(count, "max_steps", max_steps),
+            accumulate=count("accumulate_grad_batches", accumulate_grad_batches),
+            max_norm=optional(positive_number, "gradient_clip_val", gradient_clip_val),
             sync_batchnorm=flag("sync_batchnorm", sync_batchnorm),
-            validate_every=_optional(_count, "validate_every", validate_every),
-            limit_val_batches=_optional(_count, "limit_val_batches", limit_val_batches),
-            shard=_optional(flag, "shard", shard),
-            checkpoint=_optional(_last_checkpoint, "checkpoint_dir", checkpoint_dir),
-            checkpoint_every=_optional(_count, "checkpoint_every", checkpoint_every),
+            validate_every=optional(count, "validate_every", validate_every),
+            limit_val_batches=optional(count, "limit_val_batches", limit_val_batches),
+            shard=optional(flag, "shard", shard),
+            checkpoint=optional(last_checkpoint, "checkpoint_dir", checkpoint_dir),
+            checkpoint_every=optional(count, "checkpoint_every", checkpoint_every),
             sharded_checkpoints=flag("sharded_checkpoints", sharded_checkpoints),
             callbacks=checked_callbacks(callbacks),
             progress=flag("progress", progress),
@@ -287,15 +294,3 @@ class Trainer:
                 self._current = self._given = None
 
         return self._engine.run(model, in_worker, changes=changes, defers_sigterm=defers_sigterm)
-
-
-def _optional(check: Callable[[str, object], R], name: str, value: object) -> R | None:
-    return None if value is None else check(name, value)
-
-
-def _count(name: str, value: object) -> int:
-    return whole_number(name, whole_number(name, value), most=sys.maxsize)
-
-
-def _last_checkpoint(name: str, folder: object) -> Path:
-    return checked_path(name, folder) / "last.pt"
