@@ -22,6 +22,7 @@ class Leaving(Host):
         self.folder = folder
 
     def teardown(self):
+        time.sleep(0.3)  # Waiting for a dead peer must not have used up its time.
         with (self.folder / f"teardown-{os.environ['RANK']}").open("a") as file:
             file.write("x")
 

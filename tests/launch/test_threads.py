@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 
 from torchbay.launch import local, threads
 
@@ -9,6 +10,7 @@ from torchbay.launch import local, threads
 def host(tmp_path, monkeypatch):
     """A host with 64 processors, and a function to write its control group files."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(threads, "CGROUPS", tmp_path)
     monkeypatch.setattr(threads, "MEMBERSHIP", tmp_path / "membership")
     (tmp_path / "membership").write_text("0::/pod/box\n")
@@ -36,5 +38,7 @@ def test_threads_follow_quota_and_affinity(host, monkeypatch, files, wanted):
     host(files)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert local._environment(0, 2)["OMP_NUM_THREADS"] == str(wanted)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # As after `set_num_threads(1)`.
+    assert local._environment(0, 2)["OMP_NUM_THREADS"] == "1"
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
     assert local._environment(0, 2)["OMP_NUM_THREADS"] == "7"

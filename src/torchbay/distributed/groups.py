@@ -148,6 +148,12 @@ class TorchGroup:
                 time.sleep(0.002)
 
 
+def stop_waiting(store: dist.Store, size: int) -> None:
+    """Let every rank close its group at once, without waiting for the others."""
+    with contextlib.suppress(dist.DistError):  # The store has gone, and nobody waits on it.
+        store.add("parted", size)
+
+
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
     """In torch 2.9 and 2.10, gloo announces each group on standard output, amid the results."""

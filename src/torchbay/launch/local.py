@@ -8,16 +8,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+import attrs
 import torch
 import torch.distributed as dist
 
-from torchbay.distributed.groups import Group, join, require_backend
+from torchbay.distributed.groups import Group, join, require_backend, stop_waiting
 from torchbay.distributed.routes import LOOPBACK_INTERFACE
 from torchbay.launch.child import Child
 from torchbay.launch.clusters import LOCAL_WORKER
 from torchbay.launch.config import LaunchConfig, Process
 from torchbay.launch.joining import run_in_cluster
 from torchbay.launch.processes import run_processes
+from torchbay.launch.termination import Terminated
 from torchbay.launch.threads import threads_per_worker
 
 R = TypeVar("R")
@@ -48,18 +50,27 @@ def process_of(child: Child, device: torch.device, connect: Callable[[], Group])
 
 def _run_rank(config: LaunchConfig, task: Callable[[Process], R], child: Child) -> R:
     devices = config.devices
+    # A file needs no port, and torch's TCP store would listen on every interface.
+    store = dist.FileStore(str(Path(child.folder, "store")), -1)
     connect = functools.partial(
         join,
         config.backend,
         devices[child.rank],
-        # A file needs no port, and torch's TCP store would listen on every interface.
-        dist.FileStore(str(Path(child.folder, "store")), -1),
+        store,
         rank=child.rank,
         local_rank=child.rank,
         size=len(devices),
         timeout=config.timeout,
     )
-    return task(process_of(child, devices[child.rank], connect))
+
+    def on_failure(error: BaseException) -> None:
+        child.report(error)
+        # Waiting for a peer that is dead or stuck would use up the time left for the teardown.
+        if not isinstance(error, Terminated):
+            stop_waiting(store, len(devices))
+
+    process = process_of(child, devices[child.rank], connect)
+    return task(attrs.evolve(process, on_failure=on_failure))
 
 
 def _environment(rank: int, size: int) -> dict[str, str]:

@@ -90,10 +90,10 @@ def _assigned_by_script() -> Iterator[tuple[Variable, object]]:
     # IPython keeps its cells in `_ih`.
     cells = script.get("_ih") or ["".join(linecache.getlines(script.get("__file__") or ""))]
     for root, *path, name in (target for cell in cells for target in _targets(cell)):
-        holder = script.get(root, sys.modules.get(root))
+        holder: object = script.get(root, sys.modules.get(root))
         for step in path:
             holder = _members(holder).get(step)
-        if issubclass(type(holder), type):
+        if isinstance(holder, type):
             variable = Variable(holder.__module__, tuple(holder.__qualname__.split(".")), name)
         else:
             variable = Variable(namespace(holder).get("__name__", ""), (), name)

@@ -73,7 +73,7 @@ def reduce_tensor(tensor: Tensor, spans: Spans, is_returning: bool) -> Reduced |
     shape, strides = tuple(dense.shape), dense.stride()
     items = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     storage = dense.untyped_storage().data_ptr()
-    if dense.is_shared():
+    if dense.is_shared():  # type: ignore[no-untyped-call]
         spans.shared.add(storage)
     span = spans.add(dense, dense.data_ptr(), items * dense.itemsize, storage)
     return _dense, (span, dense.dtype, shape, strides)
