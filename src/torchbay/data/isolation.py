@@ -101,33 +101,40 @@ def _swapping_in_memory(
     default: memoryview,
     bits: object,
 ) -> Iterator[None]:
-    """One function with its state in local names, because it runs twice for each batch."""
+    """It runs twice for each batch, so its state is in local names and it allocates nothing.
+
+    Each generator has two buffers: one for the state in use, and one for that set aside.
+    """
     others_aside = {each: each.get_state() for each in others}
-    default_aside = default.tobytes()
-    python_aside, gauss_aside = python.tobytes(), _PYTHON.gauss_next
-    numpy_aside, spare_aside = numpy.tobytes(), None
-    #: NumPy's words as they were last installed, if that was without a spare normal number.
-    untouched = None
+    default_own, default_aside = (memoryview(bytearray(default)) for _ in range(2))
+    python_own, python_aside = (memoryview(bytearray(python)) for _ in range(2))
+    numpy_own, numpy_aside = bytearray(numpy), bytearray(numpy)
+    gauss_aside, whole = _PYTHON.gauss_next, slice(None)
+    spare_aside, may_have_spare = None, True
     while True:
         if others_aside:
             for generator, state in others_aside.items():
                 others_aside[generator] = generator.get_state()
                 generator.set_state(state)
-        default_aside, default[:] = default.tobytes(), default_aside
-        python_aside, python[:] = python.tobytes(), python_aside
+        default_own[whole] = default
+        default[whole] = default_aside
+        default_own, default_aside = default_aside, default_own
+        python_own[whole] = python
+        python[whole] = python_aside
+        python_own, python_aside = python_aside, python_own
         gauss_aside, _PYTHON.gauss_next = _PYTHON.gauss_next, gauss_aside
 
-        words, spare = numpy.tobytes(), None
-        if words != untouched:
+        spare = None
+        if may_have_spare or numpy_own != numpy:
+            numpy_own[whole] = numpy
             # Normal numbers come in pairs. If a draw leaves the words alone, it was the spare one.
             normal = _NUMPY.standard_normal()
-            spare = normal if numpy.tobytes() == words else None
+            spare = normal if numpy_own == numpy else None
             _NUMPY.set_bit_generator(bits)  # This drops any spare number.
-        if spare_aside is not None:
+        if may_have_spare := spare_aside is not None:
             _NUMPY.set_state(("MT19937", _NO_WORDS, 0, 1, spare_aside))
-        numpy[:] = numpy_aside
-        untouched = numpy_aside if spare_aside is None else None
-        numpy_aside, spare_aside = words, spare
+        numpy[whole] = numpy_aside
+        numpy_own, numpy_aside, spare_aside = numpy_aside, numpy_own, spare
         yield
 
 

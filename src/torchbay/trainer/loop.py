@@ -35,6 +35,8 @@ class Fit:
         self._termination, self._should_stop = run.termination, False
         self._loader = passes.prepare(worker, recipe.training, settings.shard, settings.accumulate)
         self._is_first_batch = True
+        # Even a context that does nothing costs a small step 2%.
+        self._is_mixed = not isinstance(worker.autocast(), contextlib.nullcontext)
         self._validator = None
         if validation is not None:
             limit = settings.limit_val_batches
@@ -129,7 +131,10 @@ class Fit:
         if self._is_first_batch:
             self._is_first_batch = False
             passes.warn_if_miscounted(job, each)
-        with worker.autocast():
+        if self._is_mixed:
+            with worker.autocast():
+                output = job.step(self._model, each.batch)
+        else:
             output = job.step(self._model, each.batch)
         metrics: Mapping[str, object]
         if type(output) is torch.Tensor and output.requires_grad and not output.ndim:
