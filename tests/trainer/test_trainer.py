@@ -142,3 +142,13 @@ def test_a_bad_fit_is_explained_and_leaves_the_model(changes, error, said):
     with pytest.raises(error, match=said):
         Trainer(accelerator="cpu").fit(model, **arguments)
     assert_same(model.state_dict(), net().state_dict())
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [(32, torch.float32), ("bf16", torch.bfloat16)])
+def test_the_step_runs_in_the_precision(precision, dtype):
+    def typed(model, batch):
+        assert model(batch[0]).dtype == dtype
+        return step(model, batch)
+
+    trainer = Trainer(accelerator="cpu", precision=precision)
+    trainer.fit(net(), loader(4, 4), loader(4, 4), step=typed, optimizer=sgd)
