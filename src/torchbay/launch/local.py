@@ -66,7 +66,7 @@ def _run_rank(config: LaunchConfig, task: Callable[[Process], R], child: Child) 
     def on_failure(error: BaseException) -> None:
         child.report(error)
         # Waiting for a peer that is dead or stuck would use up the time left for the teardown.
-        if not isinstance(error, Terminated):
+        if not (isinstance(error, Terminated) and error.was_deferred):
             stop_waiting(store, len(devices))
 
     process = process_of(child, devices[child.rank], connect)

@@ -1,5 +1,6 @@
 """Putting off SIGTERM until there is a good moment to stop."""
 
+import contextlib
 import multiprocessing.util
 import os
 import signal
@@ -14,8 +15,10 @@ from typing_extensions import Self
 class Terminated(SystemExit):
     """Ends the process with the status that SIGTERM gives, after clean-ups have run."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, was_deferred: bool = False) -> None:
         super().__init__(128 + signal.SIGTERM)
+        #: Whether it waited for a good moment, at which the other ranks stop too.
+        self.was_deferred = was_deferred
 
 
 class DeferredTermination:
@@ -37,8 +40,9 @@ class DeferredTermination:
             signal.signal(signal.SIGTERM, self._previous)
         if self.is_requested and error is None:
             if callable(self._previous):
-                self._previous(signal.SIGTERM, None)
-            raise Terminated
+                with contextlib.suppress(Terminated):  # A worker's own handler raises it too.
+                    self._previous(signal.SIGTERM, None)
+            raise Terminated(was_deferred=True)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.is_requested = True
