@@ -135,6 +135,8 @@ ACCEPTED = [
     (int | float, ["2.5"], 2.5),
     (bool | int, ["1"], 1),
     (int | str, ["2"], "2"),
+    (bool | str, ["False", "false", False], False),
+    (bool | str, ["no"], "no"),
     (int | Literal["auto"], ["2"], 2),
     (list[int] | int, ["2"], 2),
     (list[int] | int, ["2,", [2]], [2]),

@@ -226,6 +226,8 @@ def _to_record(value: object, hint: Hint) -> object:
 
 def _to_union(value: object, hint: Hint) -> object:
     members = sorted(get_args(hint), key=_precedence)
+    if bool in members and isinstance(value, str) and value.strip().lower() in ("true", "false"):
+        return to_class(value, bool)  # Even beside `str`, because the text "False" is truthy.
     if type(value) in members or Any in members:
         return value
     fits: dict[Hint, object] = {}
