@@ -23,6 +23,14 @@ def observe(folder):
     with compare_with_cpu() as seen["clean"], torch.autocast("sim", torch.bfloat16):
         model(batch).sum().backward()
 
+    with compare_with_cpu() as seen["aliases"]:
+        for weight in model.parameters():
+            weight.data.add_(weight.data, alpha=-0.1)
+    with compare_with_cpu() as seen["inference"], torch.inference_mode():
+        heads = model(batch).reshape(1, 1, 3, 2)
+        nn.functional.scaled_dot_product_attention(heads, heads, heads).sum().item()
+        nn.functional.batch_norm(batch, None, None, training=True)
+
     bugs.plant("layer norm ignores eps", "silu's gradient is off", "topk is missing in float16")
     with compare_with_cpu() as seen["buggy"]:
         for _ in range(3):
@@ -71,6 +79,19 @@ def test_a_right_device_has_no_mismatch_and_says_what_was_compared(seen):
     assert clean.mismatches == []
     assert clean.compared["aten.native_layer_norm_backward.default"] == 1
     assert clean.unchecked == {"aten.native_dropout.default"}
+
+
+@pytest.mark.slow
+def test_an_update_through_data_may_read_what_it_writes(seen):
+    assert seen["aliases"].mismatches == []
+    assert seen["aliases"].compared["aten.add_.Tensor"] == 6
+
+
+@pytest.mark.slow
+def test_inference_mode_compares_the_kernels_that_training_would(seen):
+    inference = seen["inference"]
+    assert inference.mismatches == []
+    assert {"aten.bmm.default", "aten.native_batch_norm.default"} <= inference.compared.keys()
 
 
 @pytest.mark.slow

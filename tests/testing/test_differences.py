@@ -27,6 +27,23 @@ def test_a_large_value_excuses_no_other_in_a_pointwise_result():
     assert measure(found, wanted, 1e-4, is_pointwise=True).error == pytest.approx(0.01, rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "hidden"),
+    [(torch.float32, -1e9), *((each, torch.finfo(each).min) for each in (torch.float, torch.half))],
+)
+@pytest.mark.parametrize(
+    ("function", "is_pointwise"),
+    [(torch.clone, True), (torch.clone, False), (lambda scores: scores.softmax(1), False)],
+)
+def test_an_attention_mask_excuses_no_other_value(dtype, hidden, function, is_pointwise):
+    scores = torch.tensor([[0.5, 0.25, hidden], [hidden] * 3], dtype=dtype)
+    reference = Reference(lambda to: [function(to(scores))], dtype, is_pointwise=is_pointwise)
+    found = function(scores)
+    assert reference.difference(0, found, 1e-4) is None
+    found[0, 0] *= 1.1
+    assert reference.difference(0, found, 1e-4)
+
+
 def test_a_sum_that_cancels_may_be_added_in_any_order():
     half = torch.randn(500, generator=torch.Generator().manual_seed(0))
     terms = torch.cat([half, -half.flip(0)])

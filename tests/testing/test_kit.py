@@ -12,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 from tests.support.backends import Host, Recording, registry_with
 from torchbay import MisconfigurationException, Spec, UnknownNameError
 from torchbay.testing import check_accelerator, conformance_tests
+from torchbay.testing.execution import Executor
+from torchbay.testing.outcome import Fault, Outcome
 
 
 class Single(Host):
@@ -244,6 +246,19 @@ def test_expected_failures_keep_a_run_green_and_stale_ones_are_named(tmp_path):
 
     (mark,) = conformance_tests(chip(), expected_failures=path).pytestmark
     assert [case.values[0] for case in mark.args[1] if case.marks] == ["parsing", "pickling"]
+
+
+def test_an_expected_failure_cannot_excuse_a_check_that_all_others_need(tmp_path, monkeypatch):
+    def run(executor, check):
+        fault = Fault("aten.copy_.default", "it is missing")
+        is_wrong = check in ("hook_order", "placement")
+        return Outcome("failed", faults=(fault,)) if is_wrong else Outcome("passed")
+
+    monkeypatch.setattr(Executor, "run", run)
+    (path := tmp_path / "known.txt").write_text("hook_order\nmm")
+    report = check_accelerator(chip(), only="hook_order,mm", expected_failures=path)
+    assert (report.passed, statuses(report, "failed")) == (False, ["hook_order", "placement"])
+    assert report.notes[-1].endswith("may hide further faults: strided_copies, mm.")
 
 
 @pytest.mark.parametrize(

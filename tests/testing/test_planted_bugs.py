@@ -26,6 +26,7 @@ NAMED = {
     "erf refuses broadcasts": ("erf", "strides (0, 1)) raised RuntimeError: stride 0"),
     "cumsum refuses empty": ("cumsum", "aten.cumsum.default(float32[0, 7]"),
     "mm has one tile": ("mm", "aten.mm.default(float32[67, 259]"),
+    "argmax reads one block": ("argmax", "aten.argmax.default(float32[2, 33670]"),
     "softmax overflows": ("softmax", "is nan"),
     "variance cancels": ("var", "aten.var.correction"),
     "mean adds in bf16": ("mean", "aten.mean.default(bfloat16"),
@@ -65,7 +66,10 @@ def test_the_clean_device_conforms():
     assert list(skipped) == [*absent, "accelerator.memory_allocated", "strategies"]
     assert skipped["streams"]["detail"].startswith("absent, so FSDP cannot run")
     (note,) = json.loads(finished.stdout)["notes"]
-    assert "on sim were compared with the CPU, with samples in bfloat16, float16, float32" in note
+    assert (
+        "first sim device were compared with the CPU, with samples in bfloat16, float16, float32"
+        in note
+    )
 
 
 def test_each_of_many_bugs_at_once_is_named_by_its_own_check_and_by_no_other():
@@ -97,6 +101,19 @@ def test_bugs_that_others_would_hide_and_a_false_claim():
     assert "it claims fsdp" in failed["strategies"]
 
 
+def test_bugs_that_show_only_in_shared_memory_or_in_large_or_exact_messages():
+    named = {
+        "ranks share a card": ("distinct_cards", "the ranks share a card"),
+        "clone gives a view": ("clone", "original.clone().zero_()"),
+        "only one chunk is reduced": ("all_reduce", "all_reduce(SUM) of 25 MiB"),
+        "float32 is sent as half": ("reduce_scatter", "float32 result of reduce_scatter(SUM)"),
+    }
+    only = ",".join(check for check, _ in named.values())
+    failed = results(command(named, "--only", only, "--json"), "failed")
+    for check, said in named.values():
+        assert said in failed[check]["detail"]
+
+
 def test_nothing_is_judged_through_wrong_copies():
     finished = command(["copies ignore strides"], "--only", "operators,models", "--json")
     assert list(results(finished, "failed")) == ["strided_copies"]
@@ -104,7 +121,7 @@ def test_nothing_is_judged_through_wrong_copies():
 
 
 def test_a_crash_or_a_hang_fails_one_check_and_the_rest_go_on(tmp_path):
-    (tmp_path / "known.txt").write_text("sum  # known\nneg\n")
+    (tmp_path / "known.txt").write_text("sum  # known\nneg\nforward\n")
     options = ["--timeout", "15", "--expected-failures", tmp_path / "known.txt"]
     only = ["--only", "mul,neg,cos,sum,tanh,relu,forward"]
     finished = command(["tanh crashes", "sum exits", "cos hangs"], *options, *only)
@@ -116,6 +133,7 @@ def test_a_crash_or_a_hang_fails_one_check_and_the_rest_go_on(tmp_path):
     assert "was killed by SIGSEGV in aten.tanh.default, during x(B, N).tanh()" in rows["tanh"]
     assert "(see tanh)" in rows["forward"]
     assert "buggy fails: 6 passed, 2 failed, 1 failed as expected, 2 skipped" in finished.stdout
+    assert "may hide further faults: mul, forward." in finished.stdout
     assert "no longer fail: neg." in finished.stdout
 
 

@@ -4,33 +4,23 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from torchbay.core.messages import short_repr
 from torchbay.testing.differences import Conversion, Difference, Reference, Results, type_name
+from torchbay.testing.dispatch import EXPLICIT, Operator, run_composite, tensors_in
 
-# Any: each operator has types of its own.
-Operator: TypeAlias = "OpOverload[..., Any]"
-
-#: Their results are not values, or depend on the storage around the input.
-_WITHOUT_VALUES = (
-    *("as_strided", "_reshape_alias", "detach", "alias", "lift_fresh", "resize", "set_"),
-    *("empty", "new_empty", "is_", "_has_", "record_stream", "_pin_memory", "_propagate"),
-)
 #: All results but the first are for the device's own backward kernel.
 _FIRST_RESULT_ONLY = (
     *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
     *("_embedding_bag", "_embedding_bag_forward_only", "log_sigmoid_forward", "_ctc_loss"),
     *("nll_loss_forward", "nll_loss2d_forward"),
 )
-#: They take such results, which the CPU cannot read.
-_PRIVATE_INPUTS = ("_embedding_bag_backward", "_embedding_bag_dense_backward", "_ctc_loss_backward")
 #: Among equal values, these may give the index of any.
 _SELECTIONS = ("sort", "topk", "max", "min", "median", "kthvalue", "mode", "cummax", "cummin")
 _POOLS = {
@@ -38,7 +28,6 @@ _POOLS = {
     **{f"adaptive_max_pool{rank}d": rank for rank in (2, 3)},
 }
 _PRODUCTS = ("mm", "bmm", "mv", "dot", "matmul", "linear", "convolution", "convolution_backward")
-_COMPOSITE = torch.DispatchKey.CompositeExplicitAutograd
 _SUMS_OF_PRODUCTS = ("addmm", "addbmm", "baddbmm", "addmv")
 
 
@@ -61,31 +50,6 @@ _SAVED: dict[str, Callable[[Mapping[str, Any]], dict[str, Tensor]]] = {
     "nll_loss_backward": _total_weight,
     "nll_loss2d_backward": _total_weight,
 }
-
-
-@functools.cache
-def has_values(operator: Operator) -> bool:
-    return not operator.__name__.startswith(_WITHOUT_VALUES)
-
-
-@functools.cache
-def is_repeatable(operator: Operator) -> bool:
-    if operator.namespace != "aten":
-        is_collective = "c10d" in operator.namespace
-        return not is_collective and operator.has_kernel_for_dispatch_key(torch.DispatchKey.CPU)
-    is_random = torch.Tag.nondeterministic_seeded in operator.tags
-    return not is_random and operator.overloadpacket.__name__ not in _PRIVATE_INPUTS
-
-
-def is_implicit(operator: Operator, device: torch.device) -> bool:
-    """Whether it is only another way to write other operators, as ``softmax`` is."""
-    return _falls_back_on(torch.DispatchKey.CompositeImplicitAutograd, operator, device.type)
-
-
-def _falls_back_on(generic: torch.DispatchKey, operator: Operator, kind: str) -> bool:
-    key = torch._C._dispatch_key_for_device(kind)  # noqa: SLF001 - no public way
-    has_kernel = operator.has_kernel_for_dispatch_key
-    return has_kernel(generic) and not has_kernel(getattr(torch.DispatchKey, key))
 
 
 @attrs.frozen
@@ -161,6 +125,8 @@ class Call:
             difference = self.reference.difference(index, found, tolerance)
             if difference is None or (index == 1 and self._is_a_tie(found, expected[0])):
                 continue
+            if index >= len(outputs) and self._aliases_a_written_input(tensor):
+                continue
             factors = self._factors()
             rounding = (
                 self.reference.rounding(index, found, tolerance, factors) if factors else None
@@ -177,10 +143,6 @@ class Call:
         originals = {id(hosted[id(each)]): each for each in self.inputs}
         return _map(lambda host: originals.get(id(host), host).to(device), result)
 
-    def is_composite(self, device: torch.device) -> bool:
-        """Whether torch builds it from other operators, as the device has no kernel of its own."""
-        return _falls_back_on(_COMPOSITE, self.operator, device.type)
-
     def run_parts(self, mode: contextlib.AbstractContextManager[object]) -> None:
         """Run a composite again, so that `mode` sees the operators that it is built from."""
         fresh = {
@@ -192,7 +154,7 @@ class Call:
         }
         args = [arguments.pop(name) for name in self._positional]
         with mode:
-            self.operator._op_dk(_COMPOSITE, *args, **arguments)  # noqa: SLF001 - no public way
+            run_composite(EXPLICIT, self.operator, args, arguments)
 
     def __str__(self) -> str:
         shown = [
@@ -204,6 +166,13 @@ class Call:
     def _written(self) -> Iterator[Tensor]:
         names = [each.name for each in self._parameters if each.is_write]
         return tensors_in([self._arguments.get(name) for name in names], {})
+
+    def _aliases_a_written_input(self, tensor: Tensor) -> bool:
+        """As in ``p.data.add_(p.data)``. The host's copies share no memory, so only one changes."""
+        written = {id(each): each for each in self._written()}
+        return id(tensor) not in written and any(
+            each.untyped_storage() is tensor.untyped_storage() for each in written.values()
+        )
 
     def _run(self, conversion: Conversion) -> tuple[object, dict[int, Tensor]]:
         hosted = {key: conversion(each).clone() for key, each in self._copies.items()}
@@ -256,20 +225,6 @@ class Call:
         added = "bias" if self._name in _PRODUCTS else "self"
         factors = [value for name, value in self._arguments.items() if name != added]
         return [self._copies[id(each)] for each in tensors_in(factors, {})]
-
-
-def tensors_in(args: Sequence[object], kwargs: Mapping[str, object]) -> Iterator[Tensor]:
-    for value in (*args, *kwargs.values()):
-        for item in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(item, Tensor):
-                yield item
-
-
-def device_of(args: Sequence[object], kwargs: Mapping[str, object]) -> torch.device | None:
-    """The device that a call uses, or ``None`` if it stays on the host."""
-    places = [kwargs.get("device"), *(each.device for each in tensors_in(args, kwargs))]
-    devices = (each for each in places if isinstance(each, torch.device))
-    return next((each for each in devices if each.type not in ("cpu", "meta")), None)
 
 
 def _host_copy(tensor: Tensor) -> Tensor:

@@ -30,6 +30,8 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _NEEDED_REDUCTIONS = ("SUM", "MIN", "MAX")
 _REFUSAL = re.compile(r"not (support|implement)|unsupported|no backend|cannot use", re.IGNORECASE)
 _PART = 1031
+#: Over 25 MiB of float32, the size of DDP's buckets. Libraries cut such messages into chunks.
+_BUCKET_PARTS = 6400
 _MOST_SECONDS_AHEAD = 20
 
 
@@ -44,9 +46,11 @@ class _Rank:
 
     @property
     def rows(self) -> Tensor:
-        """Each rank's values: small whole numbers, so that their sums are exact."""
+        """Each rank's values: small multiples of one number, so that their sums are exact."""
         size, generator = self.worker.world_size, torch.Generator().manual_seed(0)
         rows = torch.randint(-3, 4, (size, size * _PART), generator=generator)
+        if self.dtype == torch.float32:  # Values that a detour through a half type would change.
+            return rows.double() * (1 + 2**-12)
         # Integers that a detour through floats would change.
         return rows.double() if self.dtype.is_floating_point else rows + 2**40
 
@@ -91,6 +95,10 @@ def _all_reduce(rank: _Rank) -> None:
             rank.expect(own, _REDUCTIONS[name](rank.rows), f"all_reduce({name})")
     dist.all_reduce(own := rank.own(), async_op=True).wait()
     rank.expect(own, rank.rows.sum(0), "all_reduce(SUM, async_op=True)")
+    if rank.dtype == torch.float32:
+        rows = rank.rows[:, :_PART].float()
+        dist.all_reduce(own := rank.there(rows[rank.worker.rank].repeat(_BUCKET_PARTS)))
+        rank.expect(own, rows.sum(0).repeat(_BUCKET_PARTS), "all_reduce(SUM) of 25 MiB")
 
 
 def _broadcast(rank: _Rank) -> None:

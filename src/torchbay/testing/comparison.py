@@ -16,13 +16,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchbay.core.messages import describe_error, warn
 from torchbay.core.options import positive_number
-from torchbay.testing.calls import (
-    Call,
+from torchbay.testing.calls import Call
+from torchbay.testing.dispatch import (
+    EXPLICIT,
+    IMPLICIT,
     Operator,
     device_of,
+    has_subclass,
     has_values,
-    is_implicit,
+    is_composite,
     is_repeatable,
+    run_composite,
     tensors_in,
 )
 
@@ -109,19 +113,20 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(
         self,
         operator: Operator,
-        types: Sequence[type],
+        types: Sequence[type[torch.Tensor]],
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if any(each is not torch.Tensor for each in types):
+        if has_subclass(types):
             return NotImplemented  # A subclass goes first, and its parts then come here.
         tensors = list(tensors_in(args, kwargs))
         if (device := device_of(args, kwargs)) is None:
             return operator(*args, **kwargs)
-        if self._is_inner and is_implicit(operator, device):
+        is_below_autograd = self._is_inner or torch.is_inference_mode_enabled()
+        if is_below_autograd and is_composite(IMPLICIT, operator, device):
             with self:
-                return operator.decompose(*args, **kwargs)
+                return run_composite(IMPLICIT, operator, args, kwargs)
         with self._around(str(operator)):
             is_dense = all(each.layout == torch.strided and not each.is_meta for each in tensors)
             if has_values(operator) and is_repeatable(operator) and is_dense:
@@ -168,7 +173,7 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def _blames_a_part(self, call: Call, device: torch.device) -> bool:
         """Whether an operator inside a composite one is wrong, or rounds. That is then recorded."""
-        if not call.is_composite(device):
+        if not is_composite(EXPLICIT, call.operator, device):
             return False
         inner = _InnerMode(self._tolerance, self._around)
         with contextlib.suppress(RuntimeError):  # Unless a part is blamed, the whole is.

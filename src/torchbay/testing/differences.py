@@ -1,5 +1,6 @@
 """Whether a device's results are as near to the CPU's as rounding allows."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ Conversion: TypeAlias = Callable[[Tensor], Tensor]
 #: What a whole computation may be off by, on a chip that multiplies float32 in these formats.
 ROUNDED_TOLERANCES = {"TF32": 0.01, "bfloat16": 0.05}
 _ROUNDING_STEPS = 4
+_LARGEST_MASK = -1e9
 
 
 @attrs.frozen
@@ -36,15 +38,14 @@ class Reference:
     ) -> None:
         self._compute, self._is_pointwise = compute, is_pointwise
         self._epsilon = torch.finfo(dtype).eps
-        self._largest_input = 0.0
+        self._input_sizes: list[Tensor] = []
         self.exact = self._attempt(lambda tensor: tensor)
 
     @functools.cached_property
     def wide(self) -> Results | None:
         def noting_size(tensor: Tensor) -> Tensor:
-            self._largest_input = max(
-                self._largest_input, _spread(tensor, torch.zeros_like(tensor))
-            )
+            if self._is_pointwise:
+                self._input_sizes.append(widen(tensor).abs().nan_to_num(0, 0))
             return widen(tensor)
 
         return self._attempt(noting_size)
@@ -55,7 +56,7 @@ class Reference:
 
         def nudge(tensor: Tensor) -> Tensor:
             noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float64) - 0.5
-            return widen(tensor) * (1 + self._epsilon * noise)
+            return widen(tensor) * (1 + self._epsilon * noise * ~_is_mask(tensor))
 
         return [each for _ in range(3) if (each := self._attempt(nudge)) is not None]
 
@@ -75,8 +76,9 @@ class Reference:
         if plain is None or not self.wide or (wide := self.wide[index]) is None:
             return plain
         # Where terms cancel, no kernel can do better than the rounding of its inputs allows.
+        slack: Tensor | float
         if self._is_pointwise:  # Nudging would excuse any result at a step, as in `round`.
-            slack = torch.finfo(torch.float32).eps * self._largest_input
+            slack = torch.finfo(torch.float32).eps * self._largest_inputs(wide.shape)
         else:
             slack = _ROUNDING_STEPS * max(
                 (_spread(each[index], wide) for each in self._nudged), default=0
@@ -94,6 +96,14 @@ class Reference:
                     return name
         return None
 
+    def _largest_inputs(self, shape: torch.Size) -> Tensor:
+        """For each element of a pointwise result, the size of the largest input that went in."""
+        largest = torch.zeros(shape, dtype=torch.float64)
+        for sizes in self._input_sizes:
+            with contextlib.suppress(RuntimeError):  # It belongs to another result of a foreach.
+                largest = largest.maximum(sizes.expand(shape))
+        return largest
+
     def _attempt(self, conversion: Conversion) -> Results | None:
         try:
             return self._compute(lambda each: conversion(each) if _is_float(each) else each)
@@ -102,7 +112,11 @@ class Reference:
 
 
 def measure(
-    found: Tensor, wanted: Tensor, tolerance: float, slack: float = 0, is_pointwise: bool = False
+    found: Tensor,
+    wanted: Tensor,
+    tolerance: float,
+    slack: Tensor | float = 0,
+    is_pointwise: bool = False,
 ) -> Difference | None:
     """The worst element, if it is off by more than `slack` plus `tolerance` of the values' size."""
     if found.shape != wanted.shape:
@@ -116,8 +130,9 @@ def measure(
     else:
         ours, theirs = widen(found), widen(wanted)
         sizes = theirs.abs().nan_to_num(0, 0)
+        largest = float(sizes.masked_fill(_is_mask(wanted), 0).max())
         # Each result of a pointwise operator stands alone, so a large one excuses no other.
-        scale = sizes.clamp(min=min(1, float(sizes.max()))) if is_pointwise else sizes.max()
+        scale = sizes.clamp(min=min(1, largest) if is_pointwise else largest)
         gaps = (ours - theirs).abs().nan_to_num(math.inf, math.inf)
         is_near = gaps <= slack + torch.finfo(found.dtype).tiny
         is_same = (ours == theirs) | (ours.isnan() & theirs.isnan()) | is_near
@@ -145,6 +160,11 @@ def type_name(dtype: torch.dtype) -> str:
 
 def _is_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _is_mask(tensor: Tensor) -> Tensor:
+    """Attention masks use huge negative numbers for -inf. They say nothing of the others' size."""
+    return widen(tensor).real <= max(_LARGEST_MASK, torch.finfo(tensor.dtype).min / 2)
 
 
 def _number(element: Tensor) -> str:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 from torchbay.testing import opinfo
-from torchbay.testing.checks import CHECKS, KERNEL_REMEDY, Check, check_named
+from torchbay.testing.checks import CHECKS, GATES, KERNEL_REMEDY, Check, check_named
 from torchbay.testing.execution import Executor
 from torchbay.testing.options import Options
 from torchbay.testing.outcome import Coverage, Fault, Status
@@ -14,6 +14,7 @@ from torchbay.testing.target import Target
 
 #: What torch adds to an operator's name for its kernels, as in ``native_layer_norm_backward``.
 _AFFIXES = re.compile(r"^_?(native_)?|(_with_indices|_dense|_legit)?(_forward|_backward.*)?_?$")
+_MOST_NAMES = 20
 
 
 def _key(fault: Fault) -> str:
@@ -32,6 +33,8 @@ class Session:
         self._started: set[str] = set()
         #: For each wrong operator, the one check that fails because of it.
         self._charged: dict[str, str] = {}
+        #: The checks that were skipped because of another's result.
+        self._unjudged: list[str] = []
         self._coverage = Coverage()
 
     def __iter__(self) -> Iterator[CheckResult]:
@@ -63,6 +66,7 @@ class Session:
         for gate in map(self.result, check.gates):
             if gate.status != "passed":
                 why = gate.detail if gate.status == "skipped" else f"the {gate.name} check failed"
+                self._unjudged.append(check.name)
                 return self._result(check, "skipped", why)
         outcome = self._executor.run(check.name)
         self._coverage.add(outcome.coverage)
@@ -70,9 +74,12 @@ class Session:
             return self._result(check, outcome.status, outcome.detail)
         self._charge(check.name, outcome.faults)
         charged = {each: self._charged.get(_key(each), check.name) for each in outcome.faults}
-        if own := [fault for fault, name in charged.items() if name == check.name]:
+        # A gate always fails. If it were skipped, a run that judged nothing could pass.
+        own = [each for each, name in charged.items() if name == check.name or check.name in GATES]
+        if own:
             detail = " ".join(f"{fault.detail.rstrip('.')}." for fault in own)
             return self._result(check, "failed", detail, own[0])
+        self._unjudged.append(check.name)
         causes = " and ".join(f"{fault.operator} (see {name})" for fault, name in charged.items())
         return self._result(check, "skipped", f"it cannot be judged, because it uses {causes}")
 
@@ -121,8 +128,8 @@ class Session:
                 coverage.dtypes
             )
             yield (
-                f"{coverage.calls} calls of {len(coverage.operators)} operators on "
-                f"{coverage.device_type} were compared with the CPU{types}."
+                f"{coverage.calls} calls of {len(coverage.operators)} operators on the first "
+                f"{coverage.device_type} device were compared with the CPU{types}."
             )
         else:
             yield "No operator was compared with the CPU."
@@ -131,8 +138,14 @@ class Session:
             yield f"The device multiplies float32 in {formats}, and was judged as such."
         if self._executor.why_here:
             yield f"The checks ran in the caller, with no time limit: {self._executor.why_here}."
-        stale = [
-            each.name for each in results if each.is_expected_to_fail and each.status != "failed"
-        ]
-        if stale and self._results["availability"].status == "passed":
+        if self._unjudged and self._results["availability"].status == "passed":
+            names = ", ".join(self._unjudged[:_MOST_NAMES])
+            more = " and others" * (len(self._unjudged) > _MOST_NAMES)
+            yield (
+                f"{len(self._unjudged)} check(s) could not be judged because of another that did "
+                f"not pass, and may hide further faults: {names}{more}."
+            )
+        listed = [each for each in results if each.is_expected_to_fail]
+        stale = [each.name for each in listed if each.status != "failed"]
+        if stale := [name for name in stale if name not in self._unjudged]:
             yield f"These expected failures no longer fail: {', '.join(stale)}."

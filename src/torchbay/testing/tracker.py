@@ -9,7 +9,7 @@ import attrs
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchbay.testing.calls import Operator, device_of
+from torchbay.testing.dispatch import Operator, device_of, has_subclass
 from torchbay.testing.outcome import Fault, OperatorError
 
 _OPERATOR, _STEP, _REPRODUCTION, _UNUSUAL = _SLOTS = range(4)
@@ -84,12 +84,12 @@ class TrackingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(
         self,
         operator: Operator,
-        types: Sequence[type],
+        types: Sequence[type[torch.Tensor]],
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if any(each is not torch.Tensor for each in types):
+        if has_subclass(types):
             return NotImplemented  # A subclass goes first, and its parts then come here.
         if device_of(args, kwargs) is None:
             return operator(*args, **kwargs)

@@ -185,6 +185,28 @@ def _swapped_parts(right, group, output, tensor, opts=None):
     return right(group, output, tensor.cpu().roll(output.numel()), opts)
 
 
+def _first_block_only(op, given):
+    values = given["self"].clone()
+    values[..., 1024:] = 0
+    return op(**given | {"self": values})
+
+
+def _aliasing_clone(tensor, memory_format=None):
+    if memory_format is None:
+        return tensor.detach()
+    return torch.empty_like(tensor, memory_format=memory_format).copy_(tensor)
+
+
+def _first_chunk_only(right, group, tensors, opts=None):
+    is_cut = tensors[0].numel() > 2**20
+    return right(group, [tensors[0][: 2**20]] if is_cut else tensors, opts)
+
+
+def _compressed(right, group, output, tensor, *rest):
+    is_float32 = tensor.dtype == torch.float32
+    return right(group, output, tensor.half().float() if is_float32 else tensor, *rest)
+
+
 def _in_bfloat16(*names):
     def wrong(op, given):
         rounded = {key: given[key].bfloat16().to(given[key].dtype) for key in names}
@@ -224,6 +246,8 @@ BUGS = {
         aten.cumsum.default, _refusing(lambda x: not x.numel(), RuntimeError("no blocks"))
     ),
     "mm has one tile": kernel(aten.mm.default, _one_tile),
+    "argmax reads one block": kernel(aten.argmax.default, _first_block_only),
+    "clone gives a view": partial(_replace, aten.clone.default, _aliasing_clone),
     "softmax overflows": kernel(aten._softmax.default, _naive_softmax),
     "variance cancels": kernel(aten.var.correction, _naive_variance),
     "mean adds in bf16": kernel(aten.mean.default, _narrow_sums),
@@ -254,7 +278,10 @@ BUGS = {
     "rand is stuck": kernel(aten.uniform_.default, _stuck),
     "state is not restored": patched(module, "set_rng_state", lambda *args: None),
     "set_device does nothing": patched(module, "set_device", lambda *args: None),
+    "ranks share a card": lambda: None,  # `Buggy` does this itself.
     # Collectives
+    "only one chunk is reduced": patched(_Group, "allreduce", _first_chunk_only),
+    "float32 is sent as half": patched(_Group, "reduce_scatter_single", _compressed),
     "max is a sum": patched(_Group, "allreduce", _always_sum),
     "root is always 0": patched(_Group, "broadcast", _always_root_zero),
     "parts are swapped": patched(_Group, "reduce_scatter_single", _swapped_parts),
@@ -290,6 +317,10 @@ class Buggy(VendorDevice):
 
     def supported_strategies(self):
         return self.strategies.split("+")
+
+    def get_parallel_devices(self, devices):
+        cards = super().get_parallel_devices(devices)
+        return cards[:1] * len(cards) if "ranks share a card" in self.bugs else cards
 
     def setup_environment(self, root_device):
         plant(*filter(None, self.bugs.split("+")))
