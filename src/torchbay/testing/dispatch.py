@@ -44,7 +44,8 @@ def is_composite(kind: torch.DispatchKey, operator: Operator, device: torch.devi
     # Not the operator's own method, which also counts decompositions that only the compiler uses.
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key  # noqa: SLF001 - no public way
     own = getattr(torch.DispatchKey, torch._C._dispatch_key_for_device(device.type))  # noqa: SLF001
-    return has_kernel(operator.name(), kind) and not has_kernel(operator.name(), own)
+    name = operator.name()  # type: ignore[no-untyped-call]  # torch has not annotated it.
+    return has_kernel(name, kind) and not has_kernel(name, own)
 
 
 def run_composite(
