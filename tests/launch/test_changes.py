@@ -67,3 +67,27 @@ def test_what_cannot_come_back_is_named_and_the_rest_still_does():
     _, recorder, _, lost = after(work)
     assert [each.name for each in lost] == ["Recorder.lock", "Recorder.rows[0]['a']"]
     assert recorder.old == 2
+
+
+def test_what_only_a_step_changes_is_named_and_left_as_it_was():
+    def build():
+        model, teacher = nn.Sequential(nn.Linear(1, 1)), nn.Linear(1, 1)
+        recorder, losses, total, count = Recorder(model), [], torch.zeros(()), 0
+
+        def step():
+            nonlocal count
+            count += 1
+            losses.append(1)
+            total.add_(1)
+            recorder.rows.append(2)
+            model.train()[0].weight.data.add_(1)
+            teacher.eval().register_forward_hook(print)
+
+        return [model, recorder, step], losses
+
+    (own, losses), ((model, recorder, step), _) = build(), build()
+    watch = Watch([model, recorder], model, [step])
+    step()
+    lost = watch.changes().apply(own)
+    assert sorted(each.name for each in lost) == ["count", "losses", "total"]
+    assert (losses, own[1].rows[-1]) == ([], 2)

@@ -75,12 +75,14 @@ class ModelEngine(Engine):
         job: Callable[[ModelRun], R],
         *,
         changes: Sequence[object] = (),
+        steps: Sequence[object] = (),
         defers_sigterm: bool = False,
     ) -> R:
         """Run `job` in each worker, and return the result of the lowest rank here.
 
         The model stays on its device and in its modes. What the job did to the objects in
-        `changes`, such as the model and the callbacks, comes back to the caller's.
+        `changes`, such as the model and the callbacks, comes back to the caller's. What
+        only the functions in `steps` changed does not, and a warning names it.
         """
         plan, caller = self._plan, os.getpid()
         if defers_sigterm:  # The job then has a step to finish and a file to write.
@@ -100,7 +102,7 @@ class ModelEngine(Engine):
             own = copy.deepcopy(model) if is_caller else model
             # XLA numbers its ranks by the chips' places, so rank 0 may be any local one, or none.
             returns = is_caller or worker.is_main or worker.local_rank == 0
-            watch = Watch(changes, own) if returns and not is_caller else None
+            watch = Watch(changes, own, steps) if returns and not is_caller else None
             before = plain_attributes(own)
             result = job(ModelRun(worker, own, DeferredTermination()))
             state = ModelState.of(own, before, keep=returns) if wants_model else None
@@ -114,19 +116,28 @@ class ModelEngine(Engine):
             return _Outcome(result, worker.rank, state, states, watch.changes() if watch else None)
 
         outcome = min(filter(None, lifecycle.run(plan, in_worker)), key=lambda each: each.rank)
-        _bring_back(outcome, model, changes)
+        _bring_back(outcome, model, changes, steps)
         return outcome.result
 
 
-def _bring_back(outcome: _Outcome[R], model: nn.Module, changes: Sequence[object]) -> None:
-    lost = outcome.changes.apply(changes) if outcome.changes else []
+def _bring_back(
+    outcome: _Outcome[R], model: nn.Module, changes: Sequence[object], steps: Sequence[object]
+) -> None:
+    lost = outcome.changes.apply([*changes, *steps]) if outcome.changes else []
     for at, each in enumerate(changes):
         if at in outcome.states and isinstance(each, Stateful):
             each.load_state_dict(outcome.states[at])
     if outcome.model:
         outcome.model.load_into(model)
+    if names := [*dict.fromkeys(each.name for each in lost if each.root >= len(changes))]:
+        warn(
+            f"The step function changed {', '.join(names[:5])}{', and more' * (len(names) > 5)} in "
+            "each worker, so the caller's is as it was before. Return metrics from the step, "
+            "collect them in a callback, or start the script with torchrun."
+        )
     # An object with a state has said what matters about it.
-    if names := [each.name for each in lost if each.root not in outcome.states]:
+    unsaid = set(range(len(changes))) - outcome.states.keys()
+    if names := [each.name for each in lost if each.root in unsaid]:
         warn(
             f"The workers changed {', '.join(names[:5])}{', and more' * (len(names) > 5)}, which "
             "cannot be sent back, so the caller's is as it was before. Say what to keep with "

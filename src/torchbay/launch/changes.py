@@ -9,6 +9,8 @@ from __future__ import annotations
 import collections
 import functools
 import logging
+import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -39,15 +41,21 @@ _OPEN = (
     functools.partial,
 )
 _UNWATCHED = (ModuleType, logging.Logger, RemovableHandle, Dataset, DataLoader)
+_MOST_OBSERVED_ELEMENTS = 2**16
 _MODEL_PARTS = ("_modules", "_parameters", "_buffers")
 # What torch and the strategies look after. The last two are a recurrent layer's.
 _MODEL_INTERNALS = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
 
 
 class Watch:
-    """In the worker. Of `fixed`, a model, only the layers' other attributes are watched."""
+    """In the worker. Of `fixed`, a model, only the layers' other attributes are watched.
 
-    def __init__(self, roots: Sequence[object], fixed: nn.Module) -> None:
+    What only `observed` leads to is reported as lost, because one rank's share would be wrong.
+    """
+
+    def __init__(
+        self, roots: Sequence[object], fixed: nn.Module, observed: Sequence[object] = ()
+    ) -> None:
         self._values: list[object] = []
         self._links: list[Link] = []
         self._numbers: dict[int, int] = {}
@@ -62,6 +70,12 @@ class Watch:
         for number, found in self._layers.items():
             starts += ((Link(number, Step("attribute", name)), found[name]) for name in found)
         self._walk(starts, self._watch)
+        self._first_observed = len(self._values)
+        model = {*map(id, (*fixed.modules(), *fixed.parameters(), *fixed.buffers()))}
+        self._walk(
+            [(Link(None, Step("item", at)), each) for at, each in enumerate(observed, len(roots))],
+            lambda number, value: () if id(value) in model else self._observe(number, value),
+        )
 
     def _walk(
         self,
@@ -86,11 +100,27 @@ class Watch:
                 return referents(value)
         return ()
 
+    def _observe(self, number: int, value: object) -> Iterable[tuple[Step, object]]:
+        """Not a library's objects, which keep caches, nor data, which is slow to compare."""
+        if isinstance(value, Tensor | np.ndarray):
+            is_wanted = math.prod(value.shape) <= _MOST_OBSERVED_ELEMENTS
+        else:
+            is_wanted = isinstance(value, (*_OPEN, FunctionType)) or is_own(type(value).__module__)
+        if not (is_wanted and _is_watched(value)):
+            return ()
+        return [pair for pair in self._watch(number, value) if pair[0].key not in _MODEL_INTERNALS]
+
     def changes(self) -> Changes:
-        found = [
+        every = [
             change
             for number, before in self._before.items()
             for change in before.changes(number, self._values[number])
+        ]
+        found = [each for each in every if each.part < self._first_observed]
+        lost = [
+            attrs.evolve(each, value=None)
+            for each in every
+            if each.part >= self._first_observed and each.name not in _MODEL_INTERNALS
         ]
         for number, known in self._layers.items():
             found += (
@@ -100,11 +130,11 @@ class Watch:
                 if (known[name] is not each if name in known else type(each) is Tensor)
             )
         try:
-            return Changes(self._links, pack("A change", found, keys=self._numbers), [])
+            return Changes(self._links, pack("A change", found, keys=self._numbers), lost)
         except MisconfigurationException:
             fits = [self._pickles(each) for each in found]
         sent = [each for each, fit in zip(found, fits, strict=True) if fit]
-        lost = [
+        lost += [
             attrs.evolve(each, value=None) for each, fit in zip(found, fits, strict=True) if not fit
         ]
         return Changes(self._links, pack("A change", sent, keys=self._numbers), lost)
@@ -188,7 +218,9 @@ def _layer_attributes(layer: nn.Module) -> dict[str, object]:
 
 def _is_watched(value: object) -> bool:
     if isinstance(value, FunctionType):
-        return is_own(value.__globals__.get("__name__", ""))
+        name = value.__globals__.get("__name__", "")
+        # A closure arrives without its module.
+        return is_own(name) or (bool(name) and name not in sys.modules)
     if isinstance(value, type):
         return is_own(value.__module__)
     return not isinstance(value, _UNWATCHED) and not type(value).__module__.startswith("torchbay.")

@@ -224,6 +224,7 @@ class Trainer:
         outcome = self._run(
             model,
             lambda run: Fit(run, settings, recipe).run(),
+            steps=[step, val_step],
             changes=[model, *settings.callbacks],
             defers_sigterm=settings.checkpoint is not None,
         )
@@ -267,6 +268,7 @@ class Trainer:
             return self._run(
                 model,
                 lambda run: go(Evaluator(run.worker, job, shard), run.worker.prepare(run.model)),
+                steps=[job.step],
             )
         evaluator = Evaluator(current.worker, job, shard)
         if model is current.model or model is self._given:
@@ -281,6 +283,7 @@ class Trainer:
         model: nn.Module,
         job: Callable[[ModelRun], R],
         *,
+        steps: Sequence[object],
         changes: Sequence[object] = (),
         defers_sigterm: bool = False,
     ) -> R:
@@ -293,4 +296,6 @@ class Trainer:
             finally:
                 self._current = self._given = None
 
-        return self._engine.run(model, in_worker, changes=changes, defers_sigterm=defers_sigterm)
+        return self._engine.run(
+            model, in_worker, changes=changes, steps=steps, defers_sigterm=defers_sigterm
+        )
