@@ -166,6 +166,7 @@ def on_the_simulated_device(folder):
     return Engine(accelerator="sim", devices=1).spawn(job)[0]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="the simulated device needs torch 2.10")
 def test_a_device_without_streams(tmp_path):
     found = call("tests.checkpoint.test_processes:on_the_simulated_device", tmp_path)
     assert_equal(found, unbroken(2), 1e-6)

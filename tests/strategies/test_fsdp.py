@@ -158,11 +158,12 @@ def parameters_used_after_a_forward_pass(worker):
 def what_torch_would_get_wrong(worker):
     model, optimizer = worker.prepare(nn.Sequential(mlp()), sgd)
     model.forward = lambda x: checkpoint(model[0], x.requires_grad_(), use_reentrant=True)
-    worker.backward(model(torch.ones(4)).sum() + model(torch.zeros(4)).sum())
+    loss = model(torch.ones(4)).sum() + model(torch.zeros(4)).sum()
+    lost = refusal(lambda: (worker.backward(loss), worker.step(optimizer)))
     other = worker.prepare(mlp()).to(worker.device)
     other(torch.ones(4))
     other[0].bias.data = other[0].bias.data.clamp(0)
-    return refusal(lambda: worker.step(optimizer)), refusal(lambda: other(torch.ones(4)))
+    return lost, refusal(lambda: other(torch.ones(4)))
 
 
 @program(SAME_AS_ONE, "fsdp")

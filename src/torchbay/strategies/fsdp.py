@@ -74,6 +74,11 @@ class FSDP:
         return FSDPRuntime(context, self.wrap, self.replicas, self.low_precision_gathers)
 
     def explain_error(self, error: Exception) -> str | None:
+        if "in-place operations that require placement changes" in str(error):
+            return (
+                "Under strategy='fsdp', parameters are DTensors, which some optimizers, such as "
+                "Adafactor and Rprop, cannot update. Use another optimizer, or strategy='ddp'."
+            )
         cause = next((cause for sign, cause in _HINTS.items() if sign in str(error)), None)
         return cause and (
             f"Under strategy='fsdp', {cause}. Call the model itself or its generate method; "
