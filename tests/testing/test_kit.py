@@ -6,6 +6,8 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
@@ -73,6 +75,13 @@ class NoReduction(Host):
     def distributed_backend(self):
         all_reduce = torch.distributed.all_reduce
         torch.distributed.all_reduce = lambda t, *args, **kw: all_reduce(t.clone(), *args, **kw)
+        build = DistributedDataParallel.__init__
+
+        def without_averaging(ddp, *args, **kwargs):  # Its reducer calls no Python function.
+            build(ddp, *args, **kwargs)
+            ddp.register_comm_hook(None, noop_hook)
+
+        DistributedDataParallel.__init__ = without_averaging
         return "gloo"
 
 
