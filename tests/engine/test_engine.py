@@ -155,3 +155,12 @@ def test_what_a_device_cannot_do_is_refused_before_launch(options, said):
 def test_misuse_is_explained(job, error, said):
     with pytest.raises(error, match=said):
         run(job)
+
+
+def test_a_loss_of_weight_zero_gives_no_gradient_on_one_device():
+    def job(worker):
+        model = worker.prepare(torch.nn.Linear(1, 1))
+        worker.backward(model(torch.ones(0, 1)).sum() * torch.nan, weight=0)
+        return model.bias.grad
+
+    assert Engine(accelerator="cpu").spawn(job) == [None]

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.support.training import Tied, assert_same, fit, loader, plain_loop, seeded
-from torchbay import CSVLogger, EarlyStopping, Trainer
+from torchbay import CSVLogger, EarlyStopping, MisconfigurationException, Trainer
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -30,3 +30,21 @@ def test_three_right_of_seven_on_two_ranks_even_with_the_callers_own_sampler():
         torch.nn.Identity(), batches, step=lambda model, batch: {"accuracy": batch.mean()}
     )
     assert found == {"accuracy": pytest.approx(3 / 7)}
+
+
+def test_a_list_that_the_step_fills_in_the_workers_is_named():
+    seen = []
+
+    def step(model, batch):
+        seen.append(batch)
+        return batch.mean()
+
+    with pytest.warns(Warning, match="The step function changed seen in each worker"):
+        Trainer(accelerator="cpu", devices=2).evaluate(
+            torch.nn.Identity(), DataLoader(torch.ones(4)), step=step
+        )
+
+
+def test_a_url_is_not_taken_for_a_folder():
+    with pytest.raises(MisconfigurationException, match="is a URL"):
+        Trainer(checkpoint_dir="s3://bucket/run")

@@ -1,7 +1,6 @@
 """Saving and loading with all ranks agreed on the outcome."""
 
 import os
-import re
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -158,7 +157,7 @@ def _holds_state(value: object) -> bool:
 
 
 def _local_path(path: str | os.PathLike[str]) -> Path:
-    if isinstance(path, str) and re.match(r"\w[\w+]+://", path):
+    if isinstance(path, str) and storage.is_url(path):
         raise CheckpointError(
             f"{short_repr(path)} is a URL, but a checkpoint needs a path in the file system. Mount "
             "the storage, or copy the checkpoint to or from it."

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import glob
 import os
+import re
 import shutil
 import stat
 import uuid
@@ -18,6 +19,11 @@ from torchbay.errors import CheckpointError
 MANIFEST = "manifest.json"
 #: This tells a manifest, even a damaged one, from another program's file of that name.
 MANIFEST_FORMAT = "torchbay sharded checkpoint"
+
+
+def is_url(path: str) -> bool:
+    """`Path` would take ``s3://bucket`` for a folder named ``s3:``."""
+    return bool(re.match(r"\w[\w+]+://", path))
 
 
 def locate(path: Path) -> Path:

@@ -116,6 +116,8 @@ class Replicas:
             self._unset[-1].check()
             self._unset.pop()
         if weight != 1.0:
+            if not weight and self._direct is None:
+                return  # Zero times the mean over an empty batch would be NaN.
             loss = loss * weight
         if self._scaler:
             loss, self._has_scaled = self._scaler.scale(loss), True

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from torchbay.checkpoint.storage import is_url
 from torchbay.core.messages import short_repr
 from torchbay.errors import CheckpointError, MisconfigurationException
 
@@ -10,7 +11,9 @@ from torchbay.errors import CheckpointError, MisconfigurationException
 def checked_path(name: str, value: object) -> Path:
     """An absolute path, so that it means the same in a worker and after a change of folder."""
     problem = "this must be a path that is not empty"
-    if isinstance(value, str | os.PathLike) and value != "":
+    if isinstance(value, str) and is_url(value):
+        problem = "this is a URL, but it must be a path in the file system"
+    elif isinstance(value, str | os.PathLike) and value != "":
         try:
             path = Path(value).expanduser().absolute()
             path.lstat()
