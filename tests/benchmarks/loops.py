@@ -18,9 +18,7 @@ from tests.benchmarks.ratios import interleaved, ratios, timed
 from torchbay import Engine, Trainer
 
 STEPS = 1000
-ROUNDS = 61
-#: For each further kind of loader.
-FEWER_ROUNDS = 21
+ROUNDS = 31
 
 
 def plain(batches):
@@ -149,4 +147,4 @@ def _on_loader(kind, make):
         "Fabric": with_fabric,
     }
     contenders = {name: timed(lambda run: run(make()), run) for name, run in runs.items()}
-    return ratios(f"Step, {kind}", interleaved(contenders, FEWER_ROUNDS), "µs", 1e6 / STEPS)
+    return ratios(f"Step, {kind}", interleaved(contenders, ROUNDS), "µs", 1e6 / STEPS)
