@@ -27,6 +27,8 @@ def refusal(error, function, *args):
 
 def observe(worker, backend, folder):
     rank, mine = worker.rank, torch.tensor([float(worker.rank)])
+    for size in range(0, 160, 3):  # Short values travel in another way, if all ranks' are short.
+        assert worker.all_gather(b"\0" * (size + rank)) == [bytes(size + r) for r in range(RANKS)]
     seen = {
         "place": (rank, worker.local_rank, worker.world_size, worker.is_main, os.getpid()),
         "backend": (worker.distributed_backend, list(backend.calls)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import os
+import struct
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,9 @@ Reduction: TypeAlias = Literal["sum", "min", "max"]
 
 _HOST_BACKEND = "gloo"
 _PARTING_SECONDS = 2.0
+_SHORT_BYTES = 126
+#: Whether a rank's bytes fit, and those bytes with their length.
+_SHORT_MESSAGE = struct.Struct(f"?{_SHORT_BYTES + 1}p")
 
 #: What `new_group` has made. Like torch's default group, they belong to the process.
 _further_groups: list[dist.ProcessGroup] = []
@@ -114,9 +118,17 @@ class TorchGroup:
         return tensor
 
     def gather(self, packed: bytes) -> list[bytes]:
-        gathered = [b""] * self.size
-        dist.all_gather_object(gathered, packed, self._host)
-        return gathered
+        # Loaders gather a few numbers in each step. torch would send their size in a message first.
+        fits = len(packed) <= _SHORT_BYTES
+        own = bytearray(_SHORT_MESSAGE.pack(fits, packed if fits else b""))
+        rows = torch.empty(self.size, len(own), dtype=torch.uint8, device="cpu")
+        dist.all_gather(list(rows), torch.frombuffer(own, dtype=torch.uint8), self._host)
+        all_fit, gathered = zip(*_SHORT_MESSAGE.iter_unpack(rows.numpy().tobytes()), strict=True)
+        if all(all_fit):
+            return list(gathered)
+        whole = [b""] * self.size
+        dist.all_gather_object(whole, packed, self._host)
+        return whole
 
     def broadcast(self, packed: bytes, source: int) -> bytes:
         box = [packed]
