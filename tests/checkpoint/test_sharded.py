@@ -41,6 +41,7 @@ def path(tmp_path, monkeypatch):
 
 
 @both_formats
+@pytest.mark.filterwarnings("ignore:Validating sparse tensor invariants")  # torch 2.14 says so.
 def test_tensors_of_every_kind_come_back(tmp_path, sharded):
     grid = torch.arange(12.0).view(3, 4)
     tensors = {

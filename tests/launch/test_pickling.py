@@ -115,6 +115,7 @@ def test_a_memory_map_arrives_as_a_map(tmp_path, monkeypatch, has_proc):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's maps")
+@pytest.mark.filterwarnings("ignore:Validating sparse tensor invariants")  # torch 2.14 says so.
 def test_other_maps_and_those_that_differ_from_their_file(tmp_path):
     torch.save(torch.zeros(5000), path := tmp_path / "data.pt")
     loaded = torch.load(path, mmap=True)

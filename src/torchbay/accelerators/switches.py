@@ -69,6 +69,7 @@ DEVICE_SWITCHES = [
             "cuda.matmul.allow_fp16_accumulation",
             "cuda.matmul.allow_fp16_reduced_precision_reduction",
             "cuda.matmul.allow_bf16_reduced_precision_reduction",
+            "cuda.matmul.prefer_cublaslt_grouped_gemm",
             "cudnn.enabled",
             "cudnn.benchmark",
             "cudnn.benchmark_limit",
@@ -80,6 +81,7 @@ DEVICE_SWITCHES = [
             "opt_einsum.enabled",
             "opt_einsum.strategy",
             "python_native.cutedsl.enabled",
+            "python_native.helion.enabled",
             "python_native.triton.enabled",
             "quantized.engine",
         )
