@@ -53,7 +53,11 @@ def plain_loop(model, optimizer, batches):
 
 
 def worker_loop(worker, model, optimizer, batches):
-    for batch in worker.prepare_loader(batches):
+    prepared_loop(worker, model, optimizer, worker.prepare_loader(batches))
+
+
+def prepared_loop(worker, model, optimizer, batches):
+    for batch in batches:
         optimizer.zero_grad()
         with worker.autocast():
             loss = step(model, batch)

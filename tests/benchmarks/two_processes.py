@@ -12,6 +12,7 @@ from tests.benchmarks.ratios import interleaved, ratios, timed
 from torchbay import Engine
 from torchbay.strategies import DDP
 
+OURS = "torchbay Worker"
 PLAIN, SEARCHING = "torch's DDP", "torch's DDP, find_unused_parameters=True"
 
 
@@ -64,19 +65,22 @@ def take_turns(worker, case):
 
     loops = {
         case.baseline: by_hand(case.baseline == SEARCHING),
-        "torchbay Worker": (problem.worker_loop, worker, *worker.prepare(case.model(), sgd)),
+        OURS: (problem.prepared_loop, worker, *worker.prepare(case.model(), sgd)),
     }
     # The peers run torch's plain DDP.
     loops |= peers(parts) if case.baseline == PLAIN else {PLAIN: by_hand(False)}
 
-    def together(*loop):
+    def together(name, *loop):
+        # Our hooks on every optimizer in the process must not slow the others.
+        worker._replicas._direct.is_paused = name != OURS
         worker.barrier()
         return timed(*loop)()
 
     figures = {}
     for kind, loaders in tasks.loaders(case.rows(case.steps), worker.rank).items():
+        prepared = attrs.evolve(loaders, ours=worker.prepare_loader(loaders.ours))
         turns = {
-            name: functools.partial(together, *each, loaders.of(name))
+            name: functools.partial(together, name, *each, prepared.of(name))
             for name, each in loops.items()
         }
         figures[kind] = interleaved(turns, case.rounds)
