@@ -117,3 +117,28 @@ def test_sigterm_finishes_the_step_and_saves(tmp_path, devices):
     steps = saved["trainer"]["step"]
     assert 3 <= steps < 20
     assert_same(saved["model"], fit(net(), loader(4000, 4 * devices), max_steps=steps)[0], 1e-5)
+
+
+TERMINATED_ON_ONE_RANK = """
+import os, signal, sys, torch
+from tests.support.training import loader, net, sgd, step
+from torchbay import Trainer
+
+def until_the_fortieth(model, batch):
+    model.steps += 1
+    if model.steps == 40 and torch.distributed.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return step(model, batch)
+
+model = net()
+model.steps = 0
+trainer = Trainer(accelerator="cpu", devices=2, checkpoint_dir=sys.argv[1])
+trainer.fit(model, loader(4000, 4), step=until_the_fortieth, optimizer=sgd)
+"""
+
+
+@pytest.mark.slow
+def test_sigterm_on_one_rank_stops_quick_steps_soon_with_no_callback(tmp_path):
+    with started("-c", TERMINATED_ON_ONE_RANK, tmp_path) as process:
+        assert process.wait(120) == 1  # The script itself was not told to end.
+    assert 40 <= torch.load(tmp_path / "last.pt", weights_only=True)["trainer"]["step"] <= 55

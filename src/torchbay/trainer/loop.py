@@ -26,13 +26,14 @@ from torchbay.trainer.progress import Status, progress_bar
 from torchbay.trainer.schedule import Schedule
 from torchbay.trainer.settings import Recipe, Settings
 from torchbay.trainer.state import FitState
+from torchbay.trainer.stopping import StopVote
 
 
 class Fit:
     def __init__(self, run: ModelRun, settings: Settings, recipe: Recipe) -> None:
         worker, validation = run.worker, recipe.validation
         self._worker, self._settings, self._recipe = worker, settings, recipe
-        self._termination, self._should_stop = run.termination, False
+        self._termination, self._vote = run.termination, StopVote(run)
         self._loader = passes.prepare(worker, recipe.training, settings.shard, settings.accumulate)
         self._is_first_batch = True
         # Even a context that does nothing costs a small step 2%.
@@ -79,7 +80,7 @@ class Fit:
             start_training(self._model)
             self._callbacks.start(self._event({}))
             self._validate_if_due()  # A callback may have saved just before it.
-            while state.epoch < settings.epoch_limit and not self._agree_to_stop():
+            while state.epoch < settings.epoch_limit and not self._vote.passes(state.step):
                 has_steps_left = state.step < settings.step_limit
                 if has_steps_left and self._train():
                     self._end_epoch()
@@ -90,12 +91,11 @@ class Fit:
 
     def _train(self) -> bool:
         """Go on with the epoch, and say whether its end was reached."""
-        worker, optimizer = self._worker, self._optimizer
+        worker, optimizer, vote = self._worker, self._optimizer, self._vote
         settings, state = self._settings, self._state
         limit, every = settings.step_limit, settings.checkpoint_every
         is_heard = self._callbacks.has("on_step_end")
         is_scheduled = self._schedule.interval == "step"
-        may_stop = bool(is_heard or settings.checkpoint)
         window: list[BatchMetrics] = []
         with contextlib.closing(weighted_batches(self._loader)) as batches:
             for each in batches:
@@ -117,7 +117,9 @@ class Fit:
                 window.clear()
                 optimizer.zero_grad()
                 has_validated = settings.validate_every and self._validate_if_due()
-                if ((may_stop or has_validated) and self._agree_to_stop()) or state.step >= limit:
+                is_due = settings.checkpoint and state.step >= min(vote.next_step, limit)
+                may_stop = is_heard or has_validated or is_due
+                if (may_stop and vote.passes(state.step)) or state.step >= limit:
                     return False
                 if every and state.step % every == 0:
                     self._checkpoints.save_last()
@@ -215,19 +217,8 @@ class Fit:
         return self._event_at(self._state.epoch, self._state.step, metrics)
 
     def _event_at(self, epoch: int, step: int, metrics: Mapping[str, float]) -> Event:
-        worker, save = self._worker, self._checkpoints.save
-        return Event(worker, self._model, self._optimizer, epoch, step, metrics, self._stop, save)
-
-    def _stop(self) -> None:
-        self._should_stop = True
-
-    def _agree_to_stop(self) -> bool:
-        wishes = [self._should_stop, self._termination.is_requested]
-        if self._worker.world_size > 1:
-            own = torch.tensor(wishes, dtype=torch.int32)
-            wishes = self._worker.all_reduce(own, "max").tolist()
-        self._termination.is_requested |= bool(wishes[1])
-        return any(wishes)
+        worker, stop, save = self._worker, self._vote.request, self._checkpoints.save
+        return Event(worker, self._model, self._optimizer, epoch, step, metrics, stop, save)
 
     def _status(self) -> Status:
         settings, state, last = self._settings, self._state, self._settings.step_limit

@@ -1,0 +1,37 @@
+"""Agreeing among the ranks that a fit is to stop."""
+
+import time
+
+import torch
+
+from torchbay.engine.model_engine import ModelRun
+
+_QUICK_SECONDS = 0.1
+_MOST_STEPS_UNASKED = 16
+
+
+class StopVote:
+    """A callback's wish or a SIGTERM on any rank stops all ranks at the same step."""
+
+    def __init__(self, run: ModelRun) -> None:
+        self._worker, self._termination = run.worker, run.termination
+        self._is_requested = False
+        self._gap, self._asked_at = 1, time.monotonic()
+        #: The step at which to ask about SIGTERM. A message can take as long as a small step, so
+        #: quick steps share one.
+        self.next_step = 0
+
+    def request(self) -> None:
+        self._is_requested = True
+
+    def passes(self, step: int) -> bool:
+        """Every rank must call this at the same point."""
+        wishes = [self._is_requested, self._termination.is_requested]
+        if self._worker.world_size > 1:
+            was_slow = time.monotonic() - self._asked_at > _QUICK_SECONDS
+            own = torch.tensor([*wishes, was_slow], dtype=torch.int32)
+            *wishes, was_slow = self._worker.all_reduce(own, "max").tolist()
+            self._gap = 1 if was_slow else min(2 * self._gap, _MOST_STEPS_UNASKED)
+            self._asked_at, self.next_step = time.monotonic(), step + self._gap
+        self._termination.is_requested |= bool(wishes[1])
+        return any(wishes)
