@@ -89,11 +89,11 @@ def test_loading_runs_no_code(path):
     assert not path.with_name("ran").exists()
 
 
-def test_a_misfit_changes_nothing(path):
+def test_a_mismatch_changes_nothing(path):
     assert_refused(path, "Did you mean 'optimizer'", optimiser=sgd(net().parameters()))
-    assert_refused(path, "this is Adam, but .* SGD", optimizer=adam(net().parameters()))
+    assert_refused(path, "it is Adam, but .* SGD", optimizer=adam(net().parameters()))
     assert_refused(path, r"groups have \[2\]", optimizer=sgd(net()[1].parameters()))
-    assert_refused(path, r"shape \(3,\), but in the file \(2,\)", ema=torch.ones(3))
+    assert_refused(path, r"shape \(3,\), but the checkpoint has \(2,\)", ema=torch.ones(3))
 
 
 def test_an_object_that_refuses_its_state_is_rolled_back(path):
@@ -108,7 +108,7 @@ def test_an_object_that_refuses_its_state_is_rolled_back(path):
             self.value = state["value"]
 
     counter = Counter()
-    assert_refused(path, "does not fit the Counter", epoch=counter)
+    assert_refused(path, "does not match the Counter", epoch=counter)
     assert counter.value == 0
 
 

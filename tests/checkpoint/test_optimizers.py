@@ -127,7 +127,8 @@ def test_layers_that_the_saved_run_thawed_or_froze_are_warned_of(tmp_path, shard
     optimizer = trained(tmp_path / "a", sharded, saved, saved.parameters())
     (model if is_thawed else saved)[0].requires_grad_(False)
     save(tmp_path / "a", sharded, model=saved, optimizer=optimizer)
-    with pytest.warns(UserWarning, match=f"2 parameter.*0.weight of 'model' had {is_thawed}"):
+    said = f"2 parameter.*0.weight of 'model' had requires_grad={is_thawed}"
+    with pytest.warns(UserWarning, match=said):
         load(tmp_path / "a", model=model, optimizer=adam(model.parameters()))
 
 

@@ -149,7 +149,7 @@ def test_the_early_check_needs_no_tensor(tmp_path, sharded):
     file = shards_of(path)[0] if sharded else path
     file.write_bytes(file.read_bytes().replace(torch.ones(8).numpy().tobytes(), bytes(32)))
     require_loadable(path, {"model": net().to("meta")})
-    with pytest.raises(CheckpointError, match="the file lacks weight"):
+    with pytest.raises(CheckpointError, match="the checkpoint lacks weight"):
         require_loadable(path, {"model": nn.Linear(1, 1)})
     assert_refused(path, "checksum", net())
 
@@ -165,7 +165,7 @@ def cyclic():
     [
         (pathlib.Path("a"), "need code"),
         (cyclic(), "RecursionError"),
-        (torch.ones(1, dtype=torch.complex128), "x, which is of the type"),
+        (torch.ones(1, dtype=torch.complex128), r"x, which is a torch\.complex128 tensor"),
         (torch.ones(1, device="meta"), "meta device"),
     ],
 )

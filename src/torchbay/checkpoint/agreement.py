@@ -28,7 +28,7 @@ def warn_of_other_targets(path: Path, ranks: Collectives) -> None:
     if first.name != path.name:
         warn(
             f"Rank {ranks.rank} asked to save {path}, but the ranks write one checkpoint together, "
-            f"at rank 0's {first}. For a file of each rank's own data, use torch.save."
+            f"at rank 0's path {first}. To write a file for each rank, use torch.save."
         )
 
 
@@ -39,8 +39,8 @@ def require_same_source(path: Path, identity: str, ranks: Collectives) -> None:
         if theirs != first and their_path == first_path:
             raise CheckpointError(
                 f"Ranks 0 and {rank} found different checkpoints at {first_path}, so nothing was "
-                "loaded. Give every machine the same copy. If another job was saving it just "
-                "then, load it again."
+                "loaded. Give every machine the same copy. If another job was saving it at that "
+                "moment, load it again."
             )
     if identity != first:
         warn(

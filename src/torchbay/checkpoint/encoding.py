@@ -75,18 +75,20 @@ def _encode_all(values: Iterable[Any]) -> list[Any]:
     return [encode(each) for each in values]
 
 
-def decode(data: Any, stand_in: Callable[[Stored | StoredSparse], Tensor]) -> Any:
-    """The value that was encoded, with a stand-in for each of its tensors."""
+def decode(data: Any, placeholder: Callable[[Stored | StoredSparse], Tensor]) -> Any:
+    """The value that was encoded, with a placeholder for each of its tensors."""
     if isinstance(data, list):
-        return [decode(each, stand_in) for each in data]
+        return [decode(each, placeholder) for each in data]
     if not isinstance(data, dict):
         return data
     ((kind, encoded),) = data.items()
     if kind == "tensor":
-        return stand_in(_stored(data))
+        return placeholder(_stored(data))
     if kind == "sparse":
-        return stand_in(StoredSparse(_stored(encoded[0]), _stored(encoded[1]), tuple(encoded[2])))
-    parts = decode(encoded, stand_in)
+        return placeholder(
+            StoredSparse(_stored(encoded[0]), _stored(encoded[1]), tuple(encoded[2]))
+        )
+    parts = decode(encoded, placeholder)
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](dict(parts))
     if kind in _BINARY:

@@ -1,4 +1,4 @@
-"""Loading an open checkpoint into objects: first all that can be checked, then the changes."""
+"""Loading an open checkpoint into objects: every check comes before the first change."""
 
 import contextlib
 import copy
@@ -33,7 +33,7 @@ def kind_of(owner: object) -> str | None:
 
 
 class Load:
-    """Making one changes nothing."""
+    """One load into several objects. They are not changed until `apply` is called."""
 
     # Any: a checkpoint holds whatever its writer put there.
     def __init__(self, path: Path, saved: Mapping[str, Any], objects: Mapping[str, object]) -> None:
@@ -57,23 +57,23 @@ class Load:
             more = len(problems) - _MOST_PROBLEMS_SHOWN
             shown = problems[:_MOST_PROBLEMS_SHOWN] + ([f"and {more} more"] if more > 0 else [])
             headline = (
-                f"{self._path} does not fit, so nothing was loaded. Build the objects as they "
-                "were saved"
+                f"{self._path} does not match the objects given, so nothing was loaded. Build "
+                "them as they were when it was saved"
             )
             raise CheckpointError(listed(headline, shown))
 
     def apply(self, source: Source, ranks: Collectives) -> None:
-        # Whether a state fits another kind of object shows only by trying, so those go first.
+        # Other objects can be checked only by loading them, so they go first and can be undone.
         with contextlib.ExitStack() as undo:
             for key, target in self._objects.items():
                 if key in self._models:
                     if any(ranks.all_gather(self._models[key].needs_trial)):
-                        with agreed(ranks), self._trying(key):
+                        with agreed(ranks), self._as_checkpoint_error(key):
                             self._models[key].try_buffers(source, undo)
                 elif isinstance(target, Stateful) and key not in self._optimizers:
                     before = copy.deepcopy(target.state_dict())
                     undo.callback(target.load_state_dict, before)
-                    with agreed(ranks), self._trying(key):
+                    with agreed(ranks), self._as_checkpoint_error(key):
                         target.load_state_dict(read_state(source, self._saved[key], before))
             undo.pop_all()
         for key, target in self._objects.items():
@@ -86,7 +86,7 @@ class Load:
                     target.copy_(read)  # Nothing to do if it was read in place.
 
     def warn_of_changes(self) -> None:
-        """After `apply`, name what differs from the saved run in ways that it could not mend."""
+        """After `apply`, warn of the differences from the saved run that loading leaves."""
         for model in self._models.values():
             model.warn_of_changes()
         for optimizer in self._optimizers.values():
@@ -94,25 +94,26 @@ class Load:
 
     def _problems(self, key: str) -> Iterator[str]:
         if key not in self._saved:
-            yield f"{key!r} is not in the file.{did_you_mean(key, self._saved)}"
+            yield f"{key!r} is not in the checkpoint.{did_you_mean(key, self._saved)}"
             return
         target, saved = self._objects[key], self._saved[key]
         kind, saved_kind = kind_of(target), self._saved[RUN_KEY]["kinds"].get(key)
         if kind and saved_kind and kind != saved_kind:
-            yield f"{key!r}: this is {kind}, but the file has the state of {saved_kind}"
+            yield f"{key!r}: it is {kind}, but the checkpoint has the state of {saved_kind}"
         elif isinstance(target, Tensor):
             yield from (f"{key!r}: {each}" for each in tensor_mismatches("it", target, saved))
         elif part := self._models.get(key) or self._optimizers.get(key):
             yield from (f"{key!r}: {each}" for each in part.mismatches())
         elif isinstance(target, nn.Module | Optimizer):
-            yield f"{key!r}: the file has a {type(saved).__name__}, not a state dict"
+            yield f"{key!r}: the checkpoint has a {type(saved).__name__}, not a state dict"
 
     @contextlib.contextmanager
-    def _trying(self, key: str) -> Iterator[None]:
+    def _as_checkpoint_error(self, key: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             raise CheckpointError(
-                f"{key!r} of {self._path} does not fit the {type(self._objects[key]).__name__} "
-                f"given ({describe_error(error)}), so nothing was loaded. Build it as it was saved."
+                f"{key!r} of {self._path} does not match the {type(self._objects[key]).__name__} "
+                f"given ({describe_error(error)}), so nothing was loaded. Build the object as it "
+                "was when it was saved."
             ) from error

@@ -33,7 +33,7 @@ else:
     os.register_at_fork(after_in_child=_close_in_child)
 
     def flock(descriptor: int, *, shared: bool = False) -> None:
-        """Lock an open file, or raise `BlockingIOError` if another has."""
+        """Lock an open file, or raise `BlockingIOError` if another process has locked it."""
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
@@ -49,7 +49,7 @@ def lock_folder(folder: Path, ranks: Collectives) -> Iterator[None]:
 
 @contextlib.contextmanager
 def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
-    """Hold the file `lock`, which is there only for so long."""
+    """Create and lock the file `lock`, and remove it afterwards."""
     try:
         descriptor = _acquire(lock, guarded)
     except OSError as error:
@@ -90,12 +90,12 @@ def _lock_or_refuse(descriptor: int, guarded: Path) -> None:
         holder = os.read(descriptor, 200).decode(errors="replace") or "just started"
         raise CheckpointError(
             f"{guarded} is in use by another job ({holder}), and the two would overwrite each "
-            "other's checkpoints. Wait for it to end, or choose another place."
+            "other's checkpoints. Wait for that job to end, or choose another path."
         ) from None
     except OSError as error:
         warn(
             f"{guarded} cannot be locked ({describe_error(error)}), so nothing keeps a second job "
-            "from overwriting it. Give each job a place of its own."
+            "from overwriting it. Give each job its own path."
         )
 
 

@@ -1,4 +1,4 @@
-"""The manifest of a sharded checkpoint. Replacing it is what makes a save count."""
+"""The manifest of a sharded checkpoint. Replacing it commits a save."""
 
 import hashlib
 import json

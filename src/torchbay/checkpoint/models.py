@@ -1,4 +1,4 @@
-"""Checking that a saved state fits a model, and loading it without a second copy."""
+"""Checking that a saved state matches a model, and loading it without a second copy."""
 
 import collections
 import contextlib
@@ -25,7 +25,7 @@ def plain_name(name: str) -> str:
 
 # Any, throughout: a state holds whatever its owner put there.
 class ModelLoad:
-    """One saved state on its way into one model."""
+    """Checks a saved state against a model, and loads it."""
 
     def __init__(self, model: nn.Module, saved: Mapping[str, Any]) -> None:
         self._model, self._current = model, model.state_dict()
@@ -46,9 +46,9 @@ class ModelLoad:
         return self._current
 
     def mismatches(self) -> Iterator[str]:
-        """Why the state cannot go into the model, as far as that shows without trying."""
+        """The reasons why the state cannot be loaded, as far as they show without loading it."""
         current, saved = self._current, self._saved
-        yield from (f"the file lacks {key}" for key in current if key not in saved)
+        yield from (f"the checkpoint lacks {key}" for key in current if key not in saved)
         resized = set(self._resized)
         for key in saved:
             if key not in current and key not in resized:
@@ -61,7 +61,7 @@ class ModelLoad:
         return bool(self._resized)
 
     def try_buffers(self, source: Source, undo: contextlib.ExitStack) -> None:
-        """Offer the model its own state with the saved buffers, to see if it resizes them."""
+        """Load the model's own state with the saved buffers, to see whether it resizes them."""
         state = self._new_state(self._current)
         for key in self._resized:
             path, _, name = key.rpartition(".")
@@ -105,7 +105,7 @@ class ModelLoad:
             if len(set(sums.values())) > 1:
                 warn(
                     f"{' and '.join(sums)} are tied in this model, but differ in the checkpoint, "
-                    "so only one of them was kept. Build the model as it was saved."
+                    "so only one of them was kept. Build the model as it was when it was saved."
                 )
 
     def _new_state(self, values: Mapping[str, Any]) -> dict[str, Any]:

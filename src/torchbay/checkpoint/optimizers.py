@@ -43,7 +43,7 @@ class Parameters:
         self.models = {key for key in states if isinstance(objects[key], nn.Module)}
         self.by_name: dict[_Name, Tensor] = {}
         self.names: dict[Tensor, _Name] = {}
-        self._patterns: dict[Tensor, Tensor] = {}
+        self._templates: dict[Tensor, Tensor] = {}
         for key, model in objects.items():
             if key not in self.models or not isinstance(model, nn.Module):
                 continue
@@ -51,12 +51,12 @@ class Parameters:
                 full_name = _Name(key, plain_name(name))
                 self.by_name[full_name] = parameter
                 self.names.setdefault(parameter, full_name)
-                if isinstance(pattern := states[key].get(name), Tensor):
-                    self._patterns[parameter] = pattern
+                if isinstance(template := states[key].get(name), Tensor):
+                    self._templates[parameter] = template
 
-    def pattern(self, parameter: Tensor) -> Tensor:
+    def template(self, parameter: Tensor) -> Tensor:
         """A tensor of the parameter's true shape and sharding, which ZeRO's parameters lack."""
-        return self._patterns.get(parameter, parameter)
+        return self._templates.get(parameter, parameter)
 
 
 def describe(optimizer: Optimizer, parameters: Parameters, first_groups: int | None) -> Any:
@@ -71,7 +71,7 @@ def describe(optimizer: Optimizer, parameters: Parameters, first_groups: int | N
 
 
 class OptimizerLoad:
-    """One saved state on its way into one optimizer. Early files have no `description`."""
+    """Checks a saved state against an optimizer, and loads it. Old files lack `description`."""
 
     def __init__(
         self, optimizer: Optimizer, saved: Any, description: Any, parameters: Parameters
@@ -87,11 +87,11 @@ class OptimizerLoad:
         sizes = [len(group) for group in self._groups]
         saved_sizes = [len(group["params"]) for group in self._saved_groups]
         if sizes != saved_sizes:
-            yield f"its groups have {sizes} parameters, and the file's have {saved_sizes}"
+            yield f"its groups have {sizes} parameters, but the checkpoint's have {saved_sizes}"
             return
         for at, group in enumerate(self._groups):
-            if strangers := list(self._strangers(at)):
-                yield from strangers
+            if missing := list(self._missing_parameters(at)):
+                yield from missing
                 continue
             for parameter, place in zip(group, self._order(at), strict=True):
                 state = self._saved["state"].get(self._saved_groups[at]["params"][place], {})
@@ -132,24 +132,24 @@ class OptimizerLoad:
         if changed:
             model, name, was_trainable = changed[0]
             warn(
-                f"{len(changed)} parameter(s) have another requires_grad than when they were "
-                f"saved: {name} of {model!r} had {was_trainable}. Loading does not change that, so "
-                "if the saved run froze or unfroze them as it went, do the same again."
+                f"{len(changed)} parameter(s) differ from the checkpoint in requires_grad: {name} "
+                f"of {model!r} had requires_grad={was_trainable}. Loading does not restore that. "
+                "If the saved run froze or unfroze them during training, do so again."
             )
 
     def _read(
         self, source: Source, saved: Any, live: Any, parameter: Tensor, reusable: set[Tensor]
     ) -> Any:
-        lives = tensors_in(live)
+        live_tensors = tensors_in(live)
 
         def read(tensor: Tensor, at: KeyPath) -> Tensor:
-            own = lives.get(at)
+            own = live_tensors.get(at)
             if not tensor.ndim:  # Such as the count of steps, which stays on the host.
                 return source.read(tensor)
             if own is not None and own.shape == tensor.shape:
                 in_place = own in reusable and own.dtype == tensor.dtype
                 return read_like(source, tensor, own, in_place=in_place)
-            return read_like(source, tensor, self._parameters.pattern(parameter), in_place=False)
+            return read_like(source, tensor, self._parameters.template(parameter), in_place=False)
 
         return map_tensors(saved, read)
 
@@ -177,15 +177,15 @@ class OptimizerLoad:
         held = list(zip(names, parameters, strict=True)) if names else list(parameters)
         self._optimizer.add_param_group(saved | {"params": held})
 
-    def _strangers(self, at: int) -> Iterator[str]:
+    def _missing_parameters(self, at: int) -> Iterator[str]:
         held = set(self._groups[at])
         for entry, parameter in zip(
             self._entries[at] if self._entries else [], self._named(at), strict=True
         ):
             if entry and entry[0] in self._parameters.models and parameter not in held:
                 yield (
-                    f"the file's group {at} trains {entry[1]} of {entry[0]!r}, and this "
-                    "optimizer's does not"
+                    f"the checkpoint's parameter group {at} trains {entry[1]} of {entry[0]!r}, "
+                    "but this optimizer's does not"
                 )
 
     def _order(self, at: int) -> list[int]:
@@ -198,17 +198,22 @@ class OptimizerLoad:
         return [places[each] if each in places else next(unnamed) for each in group]
 
     def _shape_mismatches(self, parameter: Tensor, state: Any) -> Iterator[str]:
-        pattern = self._parameters.pattern(parameter)
+        template = self._parameters.template(parameter)
         # Other optimizers use the same keys for moments of other shapes, such as quantized ones.
         is_torchs = type(self._optimizer).__module__.startswith("torch.optim")
-        if not is_torchs or nn.parameter.is_lazy(pattern) or not pattern.numel():
+        if not is_torchs or nn.parameter.is_lazy(template) or not template.numel():
             return
         name = self._parameters.names.get(parameter)
         for key, moment in state.items():
-            if key in _ELEMENTWISE and isinstance(moment, Tensor) and moment.shape != pattern.shape:
+            if (
+                key in _ELEMENTWISE
+                and isinstance(moment, Tensor)
+                and moment.shape != template.shape
+            ):
                 yield (
                     f"{name.parameter if name else 'a parameter'} has the shape "
-                    f"{tuple(pattern.shape)}, but its {key} in the file {tuple(moment.shape)}"
+                    f"{tuple(template.shape)}, but its {key} in the checkpoint has "
+                    f"{tuple(moment.shape)}"
                 )
                 return
 

@@ -18,18 +18,20 @@ from torchbay.errors import CheckpointError
 
 
 class ShardSource:
-    """The folder, whose tensors stand in `contents` as meta tensors. Opening it reads no shard."""
+    """A sharded checkpoint. Opening it reads no shard: the tensors in `contents` are meta ones."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._stored: dict[Tensor, Stored | StoredSparse] = {}
         self._holders: dict[str, list[Shard]] = collections.defaultdict(list)
-        with self._explained("Use another copy, and check that every machine can reach it."):
+        with self._as_checkpoint_error(
+            "Use another copy, and check that every machine can reach it."
+        ):
             manifest = read_manifest(path)
             self.identity = manifest.folder
             self._folder, self._shards = path / manifest.folder, manifest.shards
             # Any: a checkpoint holds whatever its writer put there.
-            self.contents: dict[str, Any] = decode(manifest.contents, self._stand_in)
+            self.contents: dict[str, Any] = decode(manifest.contents, self._placeholder)
             for shard in self._shards:
                 if (size := (self._folder / shard.name).stat().st_size) != shard.size:
                     raise ValueError(f"{shard.name} has {size} bytes, not {shard.size}")
@@ -41,10 +43,10 @@ class ShardSource:
         """The same for ranks that see the same files, and so can share the work of `verify`."""
         return f"{socket.gethostname()}:{self._folder.resolve()}"
 
-    def verify(self, share: int, shares: int) -> None:
-        """Check the checksums of one share of the shards."""
-        with self._explained("Use another copy."):
-            for shard in self._shards[share::shares]:
+    def verify(self, first: int, stride: int) -> None:
+        """Check the checksum of every `stride`-th shard, starting with number `first`."""
+        with self._as_checkpoint_error("Use another copy."):
+            for shard in self._shards[first::stride]:
                 if file_digest(self._folder / shard.name) != shard.sha256:
                     raise ValueError(
                         f"the checksum of {shard.name} is wrong: it was changed, or is from "
@@ -66,16 +68,16 @@ class ShardSource:
         self._copy(out, stored, offsets)
 
     def _read_dense(self, stored: Stored) -> Tensor:
-        whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-        self._copy(whole, stored, [0] * whole.ndim)
-        return whole
+        full = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        self._copy(full, stored, [0] * full.ndim)
+        return full
 
     def _copy(self, out: Tensor, stored: Stored, offsets: Sequence[int]) -> None:
         from safetensors import safe_open
 
         if not out.numel():
             return
-        with self._explained(
+        with self._as_checkpoint_error(
             "It changed while it was read, so the objects may be partly loaded. Load it again."
         ):
             for shard, inside, to, sizes in self._overlaps(stored, offsets, out.shape):
@@ -110,7 +112,7 @@ class ShardSource:
             shard = holders[item.storage_index.index]
             yield _Overlap(shard, item.storage_offsets, item.dest_offsets, item.lengths)
 
-    def _stand_in(self, stored: Stored | StoredSparse) -> Tensor:
+    def _placeholder(self, stored: Stored | StoredSparse) -> Tensor:
         if isinstance(stored, Stored):
             tensor = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
         else:
@@ -120,7 +122,7 @@ class ShardSource:
         return tensor
 
     @contextlib.contextmanager
-    def _explained(self, remedy: str) -> Iterator[None]:
+    def _as_checkpoint_error(self, remedy: str) -> Iterator[None]:
         from safetensors import SafetensorError
 
         try:

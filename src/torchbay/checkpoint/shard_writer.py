@@ -1,7 +1,8 @@
 """Saving a sharded checkpoint: each rank writes its own parts, and then rank 0 the manifest.
 
 The shards have the layout of torch.distributed.checkpoint's HuggingFaceStorageWriter. That writer
-is not used, because it builds each file in memory and needs streams on any device but the CPU.
+is not used, because it builds each file in memory, and by default needs device streams wherever a
+PrivateUse1 device is available.
 """
 
 import collections
@@ -44,26 +45,26 @@ class _Part:
 
 def write_sharded(path: Path, contents: Mapping[str, object], ranks: Collectives) -> None:
     plan = _Plan(ranks.is_main)
-    outline = map_tensors(contents, plan.add)
+    structure = map_tensors(contents, plan.add)
     with contextlib.ExitStack() as held:
         encoded, folder = None, path
-        with agreed(ranks), _explained(path):
+        with agreed(ranks), _as_checkpoint_error(path):
             if ranks.is_main:
                 if plan.refused:
                     raise CheckpointError(
                         f"{path} was not written: a sharded checkpoint cannot hold "
                         f"{plan.refused[0]}. Convert it, or save a single file."
                     )
-                encoded = encode(outline)
+                encoded = encode(structure)
                 folder = held.enter_context(_new_folder(path.resolve()))
         folder = ranks.broadcast(folder)
-        with agreed(ranks), _explained(path):
+        with agreed(ranks), _as_checkpoint_error(path):
             own = [
                 _write_shard(folder / f"rank-{ranks.rank:05}-{number:05}.safetensors", parts)
-                for number, parts in enumerate(_batches(plan.parts))
+                for number, parts in enumerate(_split_into_shards(plan.parts))
             ]
         shards = [shard for each in ranks.all_gather(own) for shard in each]
-        with agreed(ranks), _explained(path):
+        with agreed(ranks), _as_checkpoint_error(path):
             if ranks.is_main:
                 _require_every_part(path, plan.sizes, shards)
                 _commit(path.resolve(), folder, Manifest(folder.name, shards, encoded))
@@ -107,25 +108,25 @@ class _Plan:
 def _unstorable(tensor: Tensor) -> str | None:
     """What a tensor is, if safetensors has no form for it."""
     if tensor.is_quantized or tensor.dtype in (torch.complex32, torch.complex128):
-        return f"of the type {tensor.dtype}"
+        return f"a {tensor.dtype} tensor"
     if tensor.layout != torch.strided or tensor.is_nested:
-        return "nested" if tensor.is_nested else f"of the layout {tensor.layout}"
+        return "a nested tensor" if tensor.is_nested else f"a {tensor.layout} tensor"
     if type(tensor) is not Tensor and not is_sharded(tensor):
         return f"a {type(tensor).__name__}"
     return "on the meta device" if tensor.is_meta else None
 
 
-def _batches(parts: Sequence[_Part]) -> Iterator[list[_Part]]:
-    batch: list[_Part] = []
+def _split_into_shards(parts: Sequence[_Part]) -> Iterator[list[_Part]]:
+    shard: list[_Part] = []
     size = 0
     for part in parts:
-        if batch and (size + part.tensor.nbytes > _SHARD_BYTES or len(batch) == _SHARD_TENSORS):
-            yield batch
-            batch, size = [], 0
-        batch.append(part)
+        if shard and (size + part.tensor.nbytes > _SHARD_BYTES or len(shard) == _SHARD_TENSORS):
+            yield shard
+            shard, size = [], 0
+        shard.append(part)
         size += part.tensor.nbytes
-    if batch:
-        yield batch
+    if shard:
+        yield shard
 
 
 def _write_shard(file: Path, parts: Sequence[_Part]) -> Shard:
@@ -181,10 +182,10 @@ def _require_every_part(path: Path, sizes: Mapping[str, int], shards: Sequence[S
     written: collections.Counter[str] = collections.Counter()
     for shard in shards:
         written.update({name: math.prod(each.sizes) for name, each in shard.chunks.items()})
-    if odd := [name for name in {**sizes, **written} if written[name] != sizes.get(name)]:
+    if incomplete := [name for name in {**sizes, **written} if written[name] != sizes.get(name)]:
         raise CheckpointError(
-            f"{path} was not written: the ranks' parts of {odd[0]} do not make one tensor. Every "
-            "rank must save the same objects under the same keys."
+            f"{path} was not written: the ranks' shards of {incomplete[0]} do not add up to one "
+            "tensor. Every rank must save the same objects under the same keys."
         )
 
 
@@ -197,7 +198,7 @@ def _commit(path: Path, folder: Path, manifest: Manifest) -> None:
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _as_checkpoint_error(path: Path) -> Iterator[None]:
     from safetensors import SafetensorError
 
     try:

@@ -26,38 +26,39 @@ class Stateful(Protocol):
 
 
 def on_host(value: Any, *, keep: bool = True) -> Any:
-    """Plain data with whole tensors on the host. Ranks that will not `keep` it only help."""
+    """Plain data with full tensors on the host. Without `keep`, a rank only joins the gathers."""
 
     def gather(tensor: Tensor, at: KeyPath) -> Tensor | None:
-        whole = full_tensor(tensor.detach())
+        full = full_tensor(tensor.detach())
         if not keep:
             return None
-        whole = whole.cpu()
-        # A slice would take its whole storage along.
-        is_slice = _is_dense(whole) and whole.untyped_storage().nbytes() > whole.nbytes
-        return whole.clone() if is_slice else whole
+        full = full.cpu()
+        # A slice would take its full storage along.
+        is_slice = _is_dense(full) and full.untyped_storage().nbytes() > full.nbytes
+        return full.clone() if is_slice else full
 
     return map_tensors(value, gather)
 
 
 def tensor_mismatches(name: str, tensor: Tensor, saved: object) -> Iterator[str]:
     if not isinstance(saved, Tensor):
-        yield f"{name} is a tensor, but in the file a {type(saved).__name__}"
+        yield f"{name} is a tensor, but the checkpoint has a {type(saved).__name__}"
     elif saved.shape != tensor.shape:
-        yield f"{name} has the shape {tuple(tensor.shape)}, but in the file {tuple(saved.shape)}"
+        shape, saved_shape = tuple(tensor.shape), tuple(saved.shape)
+        yield f"{name} has the shape {shape}, but the checkpoint has {saved_shape}"
 
 
-def read_like(source: Source, saved: Tensor, pattern: object, *, in_place: bool) -> Tensor:
-    """A saved tensor, placed and sharded like `pattern` if that has its shape, or else whole.
+def read_like(source: Source, saved: Tensor, template: object, *, in_place: bool) -> Tensor:
+    """A saved tensor, placed and sharded like `template` if the shapes match, or else in full.
 
-    With `in_place`, it is read into the pattern's own memory where that can be done.
+    With `in_place`, it is read into the template's own memory where that can be done.
     """
-    if not isinstance(pattern, Tensor) or nn.parameter.is_lazy(pattern) or pattern.is_meta:
+    if not isinstance(template, Tensor) or nn.parameter.is_lazy(template) or template.is_meta:
         return source.read(saved)
-    has_blocks = is_in_blocks(pattern) and (is_sharded(pattern) or _is_dense(pattern))
-    if not (has_blocks and _is_dense(saved) and saved.shape == pattern.shape):
-        return split_like(source.read(saved), pattern)
-    out = pattern if in_place else empty_like(pattern, saved.dtype)
+    has_blocks = is_in_blocks(template) and (is_sharded(template) or _is_dense(template))
+    if not (has_blocks and _is_dense(saved) and saved.shape == template.shape):
+        return split_like(source.read(saved), template)
+    out = template if in_place else empty_like(template, saved.dtype)
     block = local_block(out)
     if block.tensor.numel():
         source.read_into(block.tensor, saved, block.offsets)

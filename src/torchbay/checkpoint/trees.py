@@ -19,10 +19,10 @@ def map_tensors(value: Any, change: Callable[[Tensor, KeyPath], object], at: Key
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, dict):
-        twin = copy.copy(value)  # A model's state carries its layers' versions in an attribute.
+        changed = copy.copy(value)  # A model's state carries its layers' versions in an attribute.
         for key, part in value.items():
-            twin[key] = map_tensors(part, change, (*at, key))
-        return twin
+            changed[key] = map_tensors(part, change, (*at, key))
+        return changed
     if type(value) in (list, tuple):
         return type(value)(map_tensors(part, change, (*at, i)) for i, part in enumerate(value))
     return value
