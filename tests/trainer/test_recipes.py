@@ -359,7 +359,7 @@ def test_diverged_weights_never_replace_a_checkpoint(tmp_path, options, kept):
 def test_a_resume_with_another_rate_warns(tmp_path):
     fit(net(), loader(8, 4), scheduler=decay, checkpoint_dir=tmp_path)
     options = {"checkpoint_dir": tmp_path, "resume": True, "max_epochs": 2, "scheduler": decay}
-    with pytest.warns(UserWarning, match=r"lr of group 0 is 0\.1, and not 0\.5"):
+    with pytest.warns(UserWarning, match=r"lr of group 0 is 0\.1 instead of 0\.5"):
         found, _ = fit(
             net(), loader(8, 4), optimizer=lambda p: torch.optim.SGD(p, 0.5, 0.9), **options
         )
@@ -413,7 +413,7 @@ def test_scores_of_another_metric_are_not_compared_after_a_resume(tmp_path):
         return steps[-1], keeper.best_path.name
 
     assert run("min", steps=2) == (2, "step-1.pt")
-    with pytest.warns(UserWarning, match="the lowest val/loss, and now .* the highest val/loss"):
+    with pytest.warns(UserWarning, match="the lowest val/loss .* now tracks the highest val/loss"):
         assert run("max", resume=True) == (6, "step-6.pt")
     assert (tmp_path / "kept/step-1.pt").exists()
 

@@ -130,7 +130,11 @@ def test_a_bad_option_is_shown(options):
         ({"step": lambda m, b: step(m, b) | {"y": b[1]}}, ContractError, "'y' is of shape"),
         ({"step": None}, ContractError, "step=None"),
         ({"optimizer": "adam"}, ContractError, "must be a factory"),
-        ({"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau}, ContractError, "no argument"),
+        (
+            {"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau},
+            ContractError,
+            "monitor='val/loss', but this fit has no val_loader",
+        ),
         ({"train_loader": []}, MisconfigurationException, "no batches"),
         ({"val_loader": samples(3)}, ContractError, "DataLoader"),
         ({"resume": True}, MisconfigurationException, "checkpoint_dir"),

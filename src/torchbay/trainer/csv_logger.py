@@ -19,7 +19,7 @@ from torchbay.trainer.paths import checked_path
 
 _Row: TypeAlias = Mapping[str, object]
 
-_REMEDY = "Give CSVLogger a new file, or one that it wrote."
+_REMEDY = "Give CSVLogger a new file, or one that it wrote earlier."
 
 
 @attrs.frozen
@@ -33,13 +33,13 @@ class _Written:
 class CSVLogger:
     """Add a row to a CSV file after each epoch: its metrics, and rank 0's device stats.
 
-    A validation in mid-epoch gets a row too. Earlier rows are kept. A resumed fit replaces those
-    that it wrote after its checkpoint.
+    A validation in mid-epoch gets a row too. Rows that are already in the file are kept, but a
+    resumed fit replaces the rows that it wrote after its checkpoint.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = checked_path("path", path)
-        #: How many logged rows came before those of the current fit, and the last one's place.
+        #: How many logged rows came before those of the current fit, and the last one's position.
         self._first_row: int | None = None
         self._before: list[tuple[int, int]] | None = None
         #: The epoch and the step that it started or resumed from.
@@ -49,9 +49,9 @@ class CSVLogger:
     def on_fit_start(self, event: Event) -> None:
         self._start, self._written = (event.epoch, event.step), None
         if event.worker.is_main:
-            places = list(filter(None, map(_place, self._read())))
+            positions = list(filter(None, map(_position, self._read())))
             if event.step == 0 or self._first_row is None:
-                self._first_row, self._before = len(places), places[-1:]
+                self._first_row, self._before = len(positions), positions[-1:]
 
     def on_validation_end(self, event: Event) -> None:
         if not any(map(is_from_training, event.metrics)):  # Else it is part of the epoch's row.
@@ -74,8 +74,8 @@ class CSVLogger:
         stats = {f"device/{name}": value for name, value in event.worker.device_stats().items()}
         row = {"epoch": event.epoch, "step": event.step, **event.metrics, **stats}
         written = self._written
-        is_as_left = written and self._path.exists() and self._path.stat().st_size == written.size
-        if written and is_as_left and row.keys() <= set(written.columns):
+        is_unchanged = written and self._path.exists() and self._path.stat().st_size == written.size
+        if written and is_unchanged and row.keys() <= set(written.columns):
             columns = written.columns
             with self._path.open("a", newline="", encoding="utf-8") as file:
                 csv.DictWriter(file, columns).writerow(row)
@@ -96,17 +96,17 @@ class CSVLogger:
     def _kept(self, rows: Sequence[_Row], new: _Row) -> list[_Row]:
         """The rows without those that this fit logged and a resume has since rolled back."""
         (epoch, step), first = self._start, self._first_row or 0
-        logged = [(row, place) for row in rows if (place := _place(row))]
-        places = [place for _, place in logged]
+        logged = [(row, position) for row in rows if (position := _position(row))]
+        positions = [position for _, position in logged]
 
-        def is_rolled_back(row: _Row, place: tuple[int, int]) -> bool:
-            is_repeated = place == _place(new) and _ends_epoch(row) == _ends_epoch(new)
-            return place[1] > step or (_ends_epoch(row) and place[0] >= epoch) or is_repeated
+        def is_rolled_back(row: _Row, position: tuple[int, int]) -> bool:
+            is_repeated = position == _position(new) and _ends_epoch(row) == _ends_epoch(new)
+            return position[1] > step or (_ends_epoch(row) and position[0] >= epoch) or is_repeated
 
-        pairs = itertools.pairwise(places[first:])
+        pairs = itertools.pairwise(positions[first:])
         is_in_order = all(a[0] <= b[0] and a[1] <= b[1] for a, b in pairs)
-        if is_in_order and self._before in (None, places[max(first - 1, 0) : first]):
-            dropped = {id(row) for row, place in logged[first:] if is_rolled_back(row, place)}
+        if is_in_order and self._before in (None, positions[max(first - 1, 0) : first]):
+            dropped = {id(row) for row, position in logged[first:] if is_rolled_back(row, position)}
             return [row for row in rows if id(row) not in dropped]
         if any(itertools.starmap(is_rolled_back, logged)):
             warn(
@@ -131,13 +131,13 @@ class CSVLogger:
         columns = [name.strip() for name in lines[0]]
         if not {"epoch", "step"} <= set(columns):
             raise MisconfigurationException(
-                f"{self._path} is not a log: its header is {short_repr(','.join(lines[0]))}, and a "
-                f"log's has the columns 'epoch' and 'step', separated by commas. {_REMEDY}"
+                f"{self._path} is not a log: its header is {short_repr(','.join(lines[0]))}, but "
+                f"it must have the columns 'epoch' and 'step', separated by commas. {_REMEDY}"
             )
         return [self._row(columns, cells, at) for at, cells in enumerate(lines[1:], start=1)]
 
     def _row(self, columns: Sequence[str], cells: Sequence[str], number: int) -> _Row:
-        """Refuse a row of which a cell would be lost when the file is written again."""
+        """Refuse a row that would lose a cell when the file is rewritten."""
         if any(cells[len(columns) :]):
             raise MisconfigurationException(
                 f"{self._path} is not a log: row {number} has more cells than the header has "
@@ -148,13 +148,13 @@ class CSVLogger:
             if cell and row[name]:
                 raise MisconfigurationException(
                     f"{self._path} has two columns named {short_repr(name)}, and row {number} "
-                    "fills both. Rename one of them."
+                    "has a value in both. Rename one of them."
                 )
             row[name] = cell or row[name]
         return row
 
 
-def _place(row: _Row) -> tuple[int, int] | None:
+def _position(row: _Row) -> tuple[int, int] | None:
     """The epoch and the step; ``None`` for a row that somebody has added, such as a note."""
     with contextlib.suppress(ValueError, OverflowError):  # pandas may have saved 12 as 12.0.
         return int(float(str(row["epoch"]))), int(float(str(row["step"]).replace(",", "")))

@@ -34,13 +34,13 @@ def rates(optimizer: Optimizer) -> dict[str, object]:
 
 def warn_of_changes(saved: Mapping[str, object], given: Mapping[str, object]) -> None:
     changes = [
-        f"{name} is {short_repr(saved[name])}, and not {short_repr(value)}"
+        f"{name} is {short_repr(saved[name])} instead of {short_repr(value)}"
         for name, value in given.items()
         if saved.get(name, value) != value
     ]
     if changes:
         warn(
-            f"A resumed fit goes on with its checkpoint's settings: {'; '.join(changes[:5])}. To "
+            f"A resumed fit keeps the settings in its checkpoint: {'; '.join(changes[:5])}. To "
             "change them, load only the weights and start a new fit. Without a scheduler, you can "
             "also set event.optimizer's options in a callback's on_fit_start."
         )

@@ -22,7 +22,7 @@ from torchbay.trainer.monitor import (
     goal_of,
     has_same_goal,
     is_due_in_mid_epoch,
-    look_up,
+    monitored_value,
     sign_of,
 )
 from torchbay.trainer.paths import checked_path, require_writable
@@ -41,8 +41,9 @@ class _Kept:
 class KeepCheckpoints:
     """Keep the `best` checkpoints by `monitor`, and the `last` few, as ``folder/step-N.pt``.
 
-    It looks after each validation, or for a training metric after each epoch. It only ever deletes
-    files that this fit wrote, before or after a resume. NaN is never the best.
+    The metric is checked after each validation, or after each epoch if it is a ``train/…`` metric.
+    NaN is never the best value. Only checkpoints that this fit wrote, before or after a resume, are
+    ever deleted.
     """
 
     def __init__(
@@ -59,21 +60,23 @@ class KeepCheckpoints:
         self._goal = goal_of(monitor, self._sign)
         self._best, self._last = whole_number("best", best, 0), whole_number("last", last, 0)
         if not self._best and not self._last:
-            raise MisconfigurationException("best=0 and last=0 would keep nothing. Raise either.")
+            raise MisconfigurationException(
+                "best=0 and last=0 would keep no checkpoint. Set one of them to 1 or more."
+            )
         #: Names this fit's index, across resumes.
         self._run = ""
         self._kept: list[_Kept] = []
         #: The step of the latest validation in mid-epoch, which the epoch's end may repeat.
-        self._judged_at = -1
+        self._checked_at = -1
 
     @property
     def best_path(self) -> Path | None:
-        """The file with the best value so far; ``None`` if there is none."""
+        """The checkpoint with the best value so far, or ``None`` if there is none."""
         ranked = self._ranked(self._kept) if self._best else []
         return self._folder / ranked[0].name if ranked else None
 
     def on_fit_start(self, event: Event) -> None:
-        worker, self._judged_at = event.worker, -1
+        worker, self._checked_at = event.worker, -1
         if event.step == 0 or not self._run:
             self._run = worker.broadcast(uuid.uuid4().hex[:8])
         if worker.is_main:
@@ -83,12 +86,12 @@ class KeepCheckpoints:
 
     def on_validation_end(self, event: Event) -> None:
         if is_due_in_mid_epoch(self._monitor, event.metrics):
-            self._judged_at = event.step
-            self._judge(event)
+            self._checked_at = event.step
+            self._check(event)
 
     def on_epoch_end(self, event: Event) -> None:
-        if event.step != self._judged_at:
-            self._judge(event)
+        if event.step != self._checked_at:
+            self._check(event)
 
     # Any, in both: this is what a checkpoint holds.
     def state_dict(self) -> dict[str, Any]:
@@ -100,12 +103,14 @@ class KeepCheckpoints:
             state = {"run": "", "kept": []}  # The earlier files stay.
         self._run, self._kept = state["run"], [_Kept(**each) for each in state["kept"]]
 
-    def _judge(self, event: Event) -> None:
+    def _check(self, event: Event) -> None:
         worker, before = event.worker, self._kept
         metrics = event.metrics
-        score = look_up("KeepCheckpoints", self._monitor, metrics) if self._best else math.nan
+        score = (
+            monitored_value("KeepCheckpoints", self._monitor, metrics) if self._best else math.nan
+        )
         if any(each.step == event.step and repr(each.score) == repr(score) for each in before):
-            return  # A resumed fit has come by the same place again.
+            return  # A resumed fit has repeated a step that is already kept.
         new = _Kept(worker.broadcast(self._free_name(event.step)), event.step, score)
         candidates = [*before, new]
         wanted = [*self._ranked(candidates)[: self._best], *candidates[::-1][: self._last]]

@@ -7,7 +7,7 @@ from torch import nn
 
 
 def start_training(model: nn.Module) -> None:
-    """Put the model in train mode, but for frozen parts that the user has put in eval mode."""
+    """Put the model in train mode, except frozen parts that the user has put in eval mode."""
     kept = [(each, each.training) for part in _frozen_parts(model) for each in part.modules()]
     model.train()
     for module, was_training in kept:
@@ -26,7 +26,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 def _frozen_parts(model: nn.Module) -> Iterator[nn.Module]:
-    """A pretrained backbone arrives in eval mode too, but its weights show that it is to learn."""
+    """A pretrained backbone arrives in eval mode too, but it has trainable weights."""
     for parent in model.modules():
         for part in parent.children() if parent.training else ():
             if not part.training and not any(map(_has_weights_to_train, part.modules())):

@@ -1,4 +1,4 @@
-"""Watching one metric, for early stopping, the best checkpoint and a plateau scheduler."""
+"""Monitoring one metric, for early stopping, the best checkpoint and a plateau scheduler."""
 
 from collections.abc import Mapping
 
@@ -22,16 +22,16 @@ def sign_of(mode: object) -> int:
 
 
 def goal_of(monitor: str, sign: int) -> str:
-    """What is watched, in words. A checkpoint holds it beside the scores."""
+    """The metric and the mode, in words. A checkpoint holds it beside the scores."""
     return f"the {'lowest' if sign > 0 else 'highest'} {monitor}"
 
 
-def has_same_goal(watcher: str, saved: object, goal: str) -> bool:
+def has_same_goal(owner: str, saved: object, goal: str) -> bool:
     """Whether a checkpoint's scores can be compared with this fit's. It warns if not."""
     if saved not in (None, goal):
         warn(
-            f"In the checkpoint {watcher} looked for {saved}, and now it looks for {goal}. So it "
-            "starts afresh, without the earlier scores."
+            f"{owner} tracked {saved} when the checkpoint was saved, but now tracks {goal}. It "
+            "starts again without the earlier scores."
         )
     return saved in (None, goal)
 
@@ -42,15 +42,15 @@ def is_from_training(name: str) -> bool:
 
 
 def is_due_in_mid_epoch(monitor: str, metrics: Mapping[str, float]) -> bool:
-    """Whether a validation's metrics are to be judged now, and not at the end of the epoch."""
+    """Whether a validation's metrics are to be checked now, and not at the end of the epoch."""
     return not is_from_training(monitor) and not any(map(is_from_training, metrics))
 
 
-def look_up(watcher: str, monitor: str, metrics: Mapping[str, float]) -> float:
+def monitored_value(owner: str, monitor: str, metrics: Mapping[str, float]) -> float:
     if monitor not in metrics:
         raise MisconfigurationException(
-            f"{watcher} watches {short_repr(monitor)}, which this fit does not report."
-            f"{did_you_mean(monitor, metrics)} Pass a validation loader, or watch one of: "
+            f"{owner} monitors {short_repr(monitor)}, which this fit does not report."
+            f"{did_you_mean(monitor, metrics)} Pass a validation loader, or monitor one of: "
             f"{', '.join(metrics)}."
         )
     return metrics[monitor]

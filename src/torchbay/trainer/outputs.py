@@ -14,13 +14,13 @@ StepOutput: TypeAlias = Tensor | Mapping[str, object]
 
 
 def means_of(output: object, *, has_rows: bool = False) -> Mapping[str, object]:
-    """The entries that are means over the batch. With `has_rows`, rows are no mistake."""
+    """The entries that are means over the batch. With `has_rows`, others are left out."""
     if isinstance(output, Tensor):
         return {"loss": output}
     if not isinstance(output, Mapping):
         raise ContractError(
-            f"The step returned {type(output).__name__}, but it must return the loss as a tensor, "
-            "or a mapping with 'loss' and other scalars."
+            f"The step function returned {type(output).__name__}, but it must return the loss as "
+            "a tensor, or a mapping with 'loss' and other scalars."
         )
     if type(output) is not dict and dataclasses.is_dataclass(type(output)):
         # A model's own output, as Hugging Face's, has logits and caches beside its losses.
@@ -51,8 +51,8 @@ def loss_of(metrics: Mapping[str, object]) -> Tensor:
     else:
         problem = f"returned a loss of shape {tuple(loss.shape)}"
     raise ContractError(
-        f"The step {problem}. Return the batch's mean loss, as a tensor that came out of the "
-        "model, alone or under the key 'loss'."
+        f"The step function {problem}. Return the batch's mean loss as a scalar tensor that was "
+        "computed from the model, alone or under the key 'loss'."
     )
 
 

@@ -1,4 +1,4 @@
-"""Refusing a call of the Trainer before anything is started or changed."""
+"""Validating the arguments of a Trainer call, before anything is started or changed."""
 
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def check_evaluation(model: nn.Module, job: Pass) -> None:
     _check_pass(job, "step")
     if _is_on_meta(model):
         raise MisconfigurationException(
-            "The model is on the meta device, so it has no weights to run. Load them first."
+            "The model is on the meta device, so it has no weights. Load them first."
         )
 
 
@@ -50,8 +50,8 @@ def check_fit(settings: Settings, model: nn.Module, recipe: Recipe, *, is_launch
         )
     if _is_on_meta(model) and settings.checkpoint is None:
         raise MisconfigurationException(
-            "The model is on the meta device and stays there, so its trained weights end up only "
-            "in a checkpoint. Pass checkpoint_dir to the Trainer."
+            "The model is on the meta device, so fit trains a copy of it, whose weights are kept "
+            "only in checkpoints. Pass checkpoint_dir to the Trainer."
         )
     resumed = _check_files(settings.checkpoint, recipe.resume)
     if resumed and is_launching:  # In a worker this would come back as a WorkerError.
@@ -60,20 +60,20 @@ def check_fit(settings: Settings, model: nn.Module, recipe: Recipe, *, is_launch
 
 def without_validation(name: str) -> MisconfigurationException:
     return MisconfigurationException(
-        f"{name} is for validation, and this fit has no val_loader. Pass one, or leave {name} out."
+        f"{name} is for validation, but this fit has no val_loader. Pass one, or leave {name} out."
     )
 
 
 def _check_files(last: Path | None, resume: bool | Path) -> Path | None:
-    """The checkpoint that the fit will go on from, if any."""
+    """The checkpoint that the fit will resume from, if any."""
     if last is not None:
         require_writable("checkpoint_dir", last.parent)
     if isinstance(resume, Path):
         return resume
     if last is None and resume:
         raise MisconfigurationException(
-            "resume=True needs a place to resume from. Pass checkpoint_dir to the Trainer, or a "
-            "file as resume."
+            "resume=True needs a checkpoint_dir to resume from. Pass one to the Trainer, or pass "
+            "the path of a checkpoint as resume."
         )
     if last is None or not storage.exists(last):
         return None

@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torchbay.core.messages import short_repr
 from torchbay.errors import ContractError
-from torchbay.trainer.monitor import is_from_training, look_up
+from torchbay.trainer.monitor import is_from_training, monitored_value
 from torchbay.trainer.settings import Recipe
 
 
@@ -18,30 +18,29 @@ class Schedule:
     def __init__(self, recipe: Recipe, optimizer: Optimizer) -> None:
         self.scheduler = recipe.scheduler and _checked(recipe.scheduler(optimizer))
         self._monitor = recipe.monitor
-        is_plateau = isinstance(self.scheduler, ReduceLROnPlateau)
         self._plateau = self.scheduler if isinstance(self.scheduler, ReduceLROnPlateau) else None
+        is_plateau = self._plateau is not None
         self.interval = recipe.scheduler_interval if self.scheduler and not is_plateau else None
         self._has_stepped = False
         if is_plateau and recipe.validation is None and not is_from_training(self._monitor):
             raise ContractError(
-                "ReduceLROnPlateau cannot step with no argument. It follows "
-                f"monitor={self._monitor!r}, which needs a validation loader. Pass one, or pass "
-                "monitor='train/loss'."
+                f"ReduceLROnPlateau steps with monitor={self._monitor!r}, but this fit has no "
+                "val_loader. Pass one, or pass monitor='train/loss'."
             )
 
     def after_validation(self, metrics: Mapping[str, float]) -> None:
         if not is_from_training(self._monitor):
-            self._follow(metrics)
+            self._step_plateau(metrics)
 
     def after_epoch(self, metrics: Mapping[str, float]) -> None:
         if self.interval == "epoch":
             self.advance()
         elif is_from_training(self._monitor):
-            self._follow(metrics)
+            self._step_plateau(metrics)
 
-    def _follow(self, metrics: Mapping[str, float]) -> None:
+    def _step_plateau(self, metrics: Mapping[str, float]) -> None:
         if self._plateau:
-            self._plateau.step(look_up("ReduceLROnPlateau", self._monitor, metrics))
+            self._plateau.step(monitored_value("ReduceLROnPlateau", self._monitor, metrics))
 
     def advance(self) -> None:
         if self.scheduler is None:
@@ -59,7 +58,7 @@ class Schedule:
 def _checked(scheduler: object) -> LRScheduler:
     if not isinstance(scheduler, LRScheduler):
         raise ContractError(
-            f"The scheduler factory returned {short_repr(scheduler)}, but it must return one of "
-            "torch's schedulers, as in lambda optimizer: StepLR(optimizer, 100)."
+            f"The scheduler factory returned {short_repr(scheduler)}, but it must return an "
+            "LRScheduler, as in lambda optimizer: StepLR(optimizer, 100)."
         )
     return scheduler

@@ -46,7 +46,7 @@ class Settings:
     def __attrs_post_init__(self) -> None:
         if self.checkpoint_every and not self.checkpoint:
             raise MisconfigurationException(
-                f"checkpoint_every={self.checkpoint_every} needs somewhere to write. "
+                f"checkpoint_every={self.checkpoint_every} needs a folder to write to. "
                 "Pass checkpoint_dir too."
             )
 
@@ -71,7 +71,7 @@ class Pass:
 
 @attrs.frozen(kw_only=True)
 class Recipe:
-    """The arguments of one call of `Trainer.fit`, but for the model."""
+    """The arguments of one call of `Trainer.fit`, except the model."""
 
     training: Pass
     validation: Pass | None

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 class TensorBoardLogger:
     """Write metrics for TensorBoard, against the optimizer step. It needs the extra `tensorboard`.
 
-    ``train/…`` are one step's means over all ranks, every so many steps. ``val/…`` come after each
-    validation, and ``epoch/train/…`` and rank 0's ``device/…`` after each epoch. A resumed fit
-    makes TensorBoard drop what was logged after its checkpoint.
+    Once in `every` steps, it writes that step's means over all ranks as ``train/…``. It writes
+    ``val/…`` after each validation, and ``epoch/train/…`` and rank 0's ``device/…`` after each
+    epoch. When a fit is resumed, TensorBoard hides what was logged after its checkpoint.
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, every: int = 50) -> None:
@@ -31,7 +31,7 @@ class TensorBoardLogger:
         if importlib.util.find_spec("tensorboard") is None:
             raise MisconfigurationException(
                 "TensorBoardLogger needs the package tensorboard, which is not installed. Install "
-                "it, or torchbay's extra of that name."
+                "it, or torchbay's 'tensorboard' extra."
             )
         self._writer: SummaryWriter | None = None
 
