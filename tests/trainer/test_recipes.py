@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
+from torch.optim.lr_scheduler import MultiStepLR, ReduceLROnPlateau, SequentialLR, StepLR
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from tests.support.training import (
@@ -364,6 +364,36 @@ def test_a_resume_with_another_rate_warns(tmp_path):
             net(), loader(8, 4), optimizer=lambda p: torch.optim.SGD(p, 0.5, 0.9), **options
         )
     assert_same(found, plain_loop(net(), loader(8, 4), epochs=2, scheduler=decay))
+
+
+def two_phases(optimizer, switch=1, milestones=(3,)):
+    phases = [StepLR(optimizer, 5), MultiStepLR(optimizer, milestones)]
+    return SequentialLR(optimizer, phases, [switch])
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        (
+            {"optimizer": lambda p: torch.optim.SGD(p, 0.1, 0.9, nesterov=True)},
+            "nesterov of group 0 is False instead of True",
+        ),
+        (
+            {"scheduler": lambda o: two_phases(o, switch=2)},
+            r"the scheduler's milestones is \(1,\) instead of \(2,\)",
+        ),
+        (
+            {"scheduler": lambda o: two_phases(o, milestones=[3, 9])},
+            r"the scheduler's part 1's milestones is \(3,\) instead of \(3, 9\)",
+        ),
+    ],
+)
+def test_a_resume_with_other_flags_or_milestones_warns(tmp_path, changes, said):
+    options = {"checkpoint_dir": tmp_path, "resume": True, "scheduler": two_phases}
+    for epochs in (1, 2):  # With the same factories there is no warning.
+        fit(net(), loader(8, 4), max_epochs=epochs, **options)
+    with pytest.warns(UserWarning, match=f"checkpoint: {said}\\. To"):
+        fit(net(), loader(8, 4), max_epochs=3, **options | changes)
 
 
 @dataclasses.dataclass

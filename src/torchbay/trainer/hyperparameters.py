@@ -1,6 +1,8 @@
 """Noticing that a resumed fit was given other hyperparameters than its checkpoint holds."""
 
-from collections.abc import Mapping
+import collections
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -18,8 +20,7 @@ def hyperparameters(optimizer: Optimizer, scheduler: LRScheduler | None) -> dict
             if _is_plain(value) and name not in ("lr", "initial_lr")
         }
     if scheduler is not None:
-        options = scheduler.state_dict().items()
-        found |= {f"the scheduler's {k}": v for k, v in options if _is_plain(v) and k[0] != "_"}
+        found.update(_scheduler_options(scheduler.state_dict(), "the scheduler"))
     return found
 
 
@@ -46,7 +47,22 @@ def warn_of_changes(saved: Mapping[str, object], given: Mapping[str, object]) ->
         )
 
 
+# Any: a state holds whatever its owner put there.
+def _scheduler_options(state: Mapping[str, Any], owner: str) -> Iterator[tuple[str, object]]:
+    for name, value in state.items():
+        if name == "_schedulers" and isinstance(value, list):  # SequentialLR, ChainedScheduler
+            for at, inner in enumerate(value):
+                if isinstance(inner, Mapping):
+                    yield from _scheduler_options(inner, f"{owner}'s part {at}")
+        elif name.lstrip("_") == "milestones" and isinstance(value, Collection):
+            steps = value.elements() if isinstance(value, collections.Counter) else value
+            if _is_plain(milestones := tuple(steps)):
+                yield f"{owner}'s milestones", milestones
+        elif _is_plain(value) and not name.startswith("_"):
+            yield f"{owner}'s {name}", value
+
+
 def _is_plain(value: object) -> bool:
     if isinstance(value, tuple):
         return all(type(each) in (int, float) for each in value)
-    return type(value) in (int, float, str)
+    return value is None or type(value) in (bool, int, float, str)
