@@ -4,7 +4,7 @@
     python causal_lm.py out-2 --devices 2
     tensorboard --logdir out/tensorboard
 
-Both runs give the same weights, up to rounding. A run that was stopped goes on when it is started
+Both runs give the same weights, up to rounding. A run that was stopped resumes when it is started
 again. It needs transformers and tensorboard, and the first run downloads 350 MB.
 """
 
@@ -25,9 +25,9 @@ from torchbay import KeepCheckpoints, TensorBoardLogger, Trainer
 
 MODEL = "distilbert/distilgpt2"
 TRAINING, HELD_OUT = ["os", "inspect", "logging"], ["shutil"]
-#: The rows that all devices together take at a time, and the batches in an optimizer step.
+#: The batch size over all devices, and the number of batches in an optimizer step.
 ROWS, ACCUMULATE = 4, 2
-LONGEST = 64
+MAX_LENGTH = 64
 #: The label of padding, which cross_entropy leaves out.
 IGNORED = -100
 
@@ -35,7 +35,7 @@ Batch = dict[str, Tensor]
 
 
 class HelpTexts(IterableDataset[str]):
-    """Paragraphs, from a few words to many lines. It knows nothing of ranks."""
+    """Paragraphs of very different lengths. torchbay splits the batches among the ranks."""
 
     def __init__(self, modules: list[str]) -> None:
         self.modules = modules
@@ -48,7 +48,9 @@ class HelpTexts(IterableDataset[str]):
 
 
 def collate(tokenizer: AutoTokenizer, texts: list[str]) -> Batch:
-    rows = tokenizer(texts, padding=True, truncation=True, max_length=LONGEST, return_tensors="pt")
+    rows = tokenizer(
+        texts, padding=True, truncation=True, max_length=MAX_LENGTH, return_tensors="pt"
+    )
     targets = rows["input_ids"].masked_fill(rows["attention_mask"] == 0, IGNORED)[:, 1:]
     return {"ids": rows["input_ids"], "mask": rows["attention_mask"], "targets": targets}
 
@@ -60,7 +62,7 @@ def loader(modules: list[str], rows: int) -> DataLoader[str]:
 
 
 def count_tokens(batch: Batch) -> Tensor:
-    """The loss is a mean over these, and not over rows."""
+    """The loss is a mean over tokens, not over rows, so this is the batch's weight."""
     return (batch["targets"] != IGNORED).sum()
 
 

@@ -3,7 +3,7 @@
     python fine_tune.py
     python fine_tune.py --devices 2
 
-Both print the same figures, up to rounding. The first run downloads 90 MB.
+Both print the same metrics, up to rounding. The first run downloads 90 MB.
 """
 
 import argparse
