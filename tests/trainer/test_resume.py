@@ -74,7 +74,7 @@ def test_a_checkpoint_is_never_overwritten_or_half_used(tmp_path):
     for changes, said in [
         ({"resume": False}, "resume=True"),
         ({"scheduler": None}, "with a scheduler"),
-        ({"optimizer": torch.optim.SGD}, "this is SGD"),
+        ({"optimizer": torch.optim.SGD}, "it is SGD"),
     ]:
         with pytest.raises(CheckpointError, match=said):
             noisy(tmp_path, **changes)
