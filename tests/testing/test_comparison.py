@@ -31,6 +31,11 @@ def observe(folder):
         nn.functional.scaled_dot_product_attention(heads, heads, heads).sum().item()
         nn.functional.batch_norm(batch, None, None, training=True)
 
+    with compare_with_cpu() as seen["default device"], torch.device("sim"):
+        made = torch.tensor([1.0, 2.0], requires_grad=True)
+        (made * torch.tensor([3.0, 4.0], device="sim:0")).sum().backward()
+        seen["made"] = str(made.device), made.grad.sum().item()
+
     bugs.plant("layer norm ignores eps", "silu's gradient is off", "topk is missing in float16")
     with compare_with_cpu() as seen["buggy"]:
         for _ in range(3):
@@ -92,6 +97,14 @@ def test_inference_mode_compares_the_kernels_that_training_would(seen):
     inference = seen["inference"]
     assert inference.mismatches == []
     assert {"aten.bmm.default", "aten.native_batch_norm.default"} <= inference.compared.keys()
+
+
+@pytest.mark.slow
+def test_tensors_can_be_made_from_data_on_the_default_device(seen):
+    default = seen["default device"]
+    assert seen["made"] == ("sim:0", 7.0)
+    assert (default.mismatches, default.unchecked) == ([], set())
+    assert default.compared["aten.mul.Tensor"] == 2
 
 
 @pytest.mark.slow

@@ -185,6 +185,9 @@ def register() -> None:
         **{op: partial(memory.run_on_metadata, op) for op in _METADATA_OPS},
         **{op: partial(_run_on_host, op) for op in _SHADOWED_OPS},
         aten.copy_.default: _copy,
+        # `torch.tensor` allocates with dispatch modes bypassed but still on their stack. torch then
+        # looks a Python kernel up by its operator, and asserts if there is only a fallback.
+        aten.empty_strided.default: partial(_run_on_host, aten.empty_strided.default),
         aten.native_dropout.default: _dropout,
         aten.native_dropout_backward.default: _dropout_backward,
         aten.resize_.default: _resize,
