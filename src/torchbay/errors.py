@@ -1,4 +1,4 @@
-"""The exception family. Each message gives the value, the rule and what to do."""
+"""torchbay's exceptions. Each message gives the value, the rule and what to do."""
 
 
 class TorchbayError(Exception):
@@ -6,7 +6,7 @@ class TorchbayError(Exception):
 
 
 class MisconfigurationException(TorchbayError, ValueError):  # noqa: N818 - Lightning's name for it
-    """A value cannot be used: a taken name, bad ``devices``, hardware that is absent."""
+    """A value cannot be used, such as a name that is taken or a device that does not exist."""
 
 
 class UnknownNameError(TorchbayError, KeyError):
@@ -18,11 +18,11 @@ class UnknownNameError(TorchbayError, KeyError):
 
 
 class ContractError(TorchbayError, TypeError):
-    """A class, a factory or a result does not have the shape that is required of it."""
+    """A class, a factory or a result does not match the interface or signature that it must."""
 
 
 class WorkerError(TorchbayError):
-    """A worker process raised or died. The message holds its own traceback or signal."""
+    """A worker process raised or died. The message has its traceback, or the signal."""
 
     #: The worker that failed first, or ``None`` if that is not known.
     rank: int | None

@@ -1,7 +1,7 @@
-"""What a backend is: `Accelerator`, and one small Protocol for each optional hook.
+"""The interface of a backend: `Accelerator`, and one small Protocol for each optional hook.
 
-A backend subclasses none of these. Static, class and instance methods all conform, and leaving
-out a hook is always safe.
+A backend does not need to subclass any of these. Static, class and instance methods all conform,
+and leaving out a hook is always safe.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ __all__ = [
     "SupportsUnavailableReason",
 ]
 
-#: A count, or indices: all that ``parse_devices`` is ever given.
+#: What ``parse_devices`` receives: a count, or a list of indices.
 Devices: TypeAlias = int | list[int]
 
 
@@ -47,10 +47,10 @@ Devices: TypeAlias = int | list[int]
 class Accelerator(Protocol):
     """A backend for one kind of hardware."""
 
-    # Any: what passes between the first two methods is the backend's own affair.
+    # Any: each backend chooses the type that its first method passes to its second.
     @abstractmethod
     def parse_devices(self, devices: Devices, /) -> Any:
-        """Check a positive count or a list of distinct indices, and raise if it cannot be met."""
+        """Take a positive count or distinct indices, and raise if those devices do not exist."""
 
     @abstractmethod
     def get_parallel_devices(self, devices: Any, /) -> Sequence[object]:
@@ -62,31 +62,31 @@ class Accelerator(Protocol):
 
     @abstractmethod
     def is_available(self) -> bool:
-        """Whether the hardware is there. Asking should start no runtime and use no network."""
+        """Whether the hardware is there. It should not start a runtime or use the network."""
 
 
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsSetupEnvironment(Protocol):
-    """Without it, the device is selected through torch's module for its kind."""
+    """Without this hook, torch's device module, such as ``torch.cuda``, selects the device."""
 
     def setup_environment(self, root_device: torch.device, /) -> None:
-        """Called once in each process, before anything is placed or a process group is made."""
+        """Called once in each process, before the device is used or a process group is made."""
 
 
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsSetupDevice(Protocol):
-    """Lightning 2's name for ``setup_environment``, which wins if a backend has both."""
+    """Lightning 2's name for ``setup_environment``. It is not called if a backend has both."""
 
     def setup_device(self, device: torch.device, /) -> None:
-        """Called once in each process, before anything is placed or a process group is made."""
+        """Called once in each process, before the device is used or a process group is made."""
 
 
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsSetup(Protocol):
-    """For a backend that needs to know its place in a Trainer's run."""
+    """For a backend that needs to know its rank and world size in a Trainer's run."""
 
     def setup(self, trainer: Trainer, /) -> None:
         """Called once in each process, when the Trainer has its device, ranks and world size."""
@@ -95,7 +95,7 @@ class SupportsSetup(Protocol):
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsTeardown(Protocol):
-    """For a backend that holds something."""
+    """For a backend that has resources to release."""
 
     def teardown(self) -> None:
         """Called once in each process as a run ends, also after a failure."""
@@ -104,19 +104,19 @@ class SupportsTeardown(Protocol):
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsDeviceStats(Protocol):
-    """Without it, a device has no stats."""
+    """Without this hook, a device reports no statistics."""
 
     def get_device_stats(self, device: torch.device, /) -> Mapping[str, float]:
-        """Name to number. Raising ``NotImplementedError`` means that there are none."""
+        """A number for each statistic's name. Raise ``NotImplementedError`` if there are none."""
 
 
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsSynchronize(Protocol):
-    """For a device that works while the host goes on."""
+    """For a device that runs its work asynchronously."""
 
     def synchronize(self, device: torch.device, /) -> None:
-        """Wait for queued work. Called as a run ends, so that its errors belong to that run."""
+        """Wait for queued work. Called as a run ends, so that the run raises that work's errors."""
 
 
 @optional_for(Accelerator)
@@ -125,13 +125,13 @@ class SupportsMarkStep(Protocol):
     """For a lazy device, which records a graph and runs it later."""
 
     def mark_step(self) -> None:
-        """Cut the graph here: around each batch, and after each backward pass and step."""
+        """Run the recorded graph. Called around each batch and after each backward pass or step."""
 
 
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsDistributedBackend(Protocol):
-    """Without it, processes use torch's default backend for the device."""
+    """Without this hook, a run uses torch's default distributed backend for the device."""
 
     def distributed_backend(self) -> str:
         """The name to give to ``torch.distributed.init_process_group``."""
@@ -140,19 +140,26 @@ class SupportsDistributedBackend(Protocol):
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsAutoPriority(Protocol):
-    """Without it, ``accelerator="auto"`` never picks the backend."""
+    """Without this hook, ``accelerator="auto"`` does not pick the backend.
+
+    The exception is a backend that is registered under the name of torch's own accelerator, such
+    as ``npu``. It keeps that device's priority.
+    """
 
     def auto_priority(self) -> int | None:
-        """The highest available wins, then the first registered. cpu is 0; ``None`` stays out."""
+        """The priority for ``"auto"``, or ``None`` to be left out. The CPU's is 0.
+
+        The available backend of highest priority is picked; in a tie, the first one registered.
+        """
 
 
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsUnavailableReason(Protocol):
-    """For errors and for ``torchbay list``."""
+    """Its answer is shown in errors and by ``torchbay list``."""
 
     def unavailable_reason(self) -> str | None:
-        """Why ``is_available()`` is false, for people. It is asked only then."""
+        """Why ``is_available()`` is false, in words. It is called only in that case."""
 
 
 @optional_for(Accelerator)
@@ -168,46 +175,52 @@ class SupportsRegisterAccelerators(Protocol):
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsPrecisions(Protocol):
-    """Without it, a backend claims each precision that torch can autocast on its device."""
+    """Without this hook, a backend supports each precision that torch autocasts on its device."""
 
     def supported_precisions(self) -> Collection[str]:
-        """Those of ``32-true``, ``bf16-mixed`` and ``16-mixed`` that work. Others are refused."""
+        """Which of ``32-true``, ``bf16-mixed`` and ``16-mixed`` work.
+
+        A mixed precision that is not listed is refused. ``32-true`` is always allowed.
+        """
 
 
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsStrategies(Protocol):
-    """Without it, a backend claims ``single``, ``ddp`` and ``fsdp``."""
+    """Without this hook, a backend supports ``single``, ``ddp`` and, with streams, ``fsdp``."""
 
     def supported_strategies(self) -> Sequence[str]:
-        """The strategies that work. On several devices the default is the first but ``single``."""
+        """The strategies that work. Other built-in ones are refused; ``ddp`` implies ``deepspeed``.
+
+        On several devices, the default is the first one that is not ``single``.
+        """
 
 
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsManualSeed(Protocol):
-    """For a device that ``torch.manual_seed`` does not reach."""
+    """For a device that ``torch.manual_seed`` does not seed."""
 
     def manual_seed(self, seed: int, device: torch.device, /) -> None:
-        """Seed the device's random numbers."""
+        """Seed the device's random number generator."""
 
 
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsRandomState(Protocol):
-    """For exact resume. Without it, the state comes from torch's module for the device's kind."""
+    """For exact resume. Without these hooks, the state comes from torch's device module."""
 
     def get_rng_state(self, device: torch.device, /) -> torch.Tensor:
-        """The state of the device's random numbers, as a tensor on the host."""
+        """The state of the device's random number generator, as a tensor on the host."""
 
     def set_rng_state(self, state: torch.Tensor, device: torch.device, /) -> None:
-        """Go back to a state from `get_rng_state`."""
+        """Restore a state that `get_rng_state` returned."""
 
 
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsPinnedTransfers(Protocol):
-    """Without it, batches are copied from ordinary memory, and the host waits."""
+    """Without this hook, batches are copied from pageable memory, and each copy blocks."""
 
     def pinned_transfers(self) -> bool:
         """Whether to pin batches and copy them to the device without blocking."""

@@ -42,7 +42,7 @@ def test_too_many_shows_the_numbers_and_the_unparsed_variable(gpus, monkeypatch)
     gpus(cuda=2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-8f6e,MIG-41b3")
     assert len(resolve("cuda").parallel_devices) == 2
-    said = r"3 devices were asked for, but 2 found \(CUDA_VISIBLE_DEVICES='GPU-8f6e,MIG-41b3'"
+    said = r"3 devices were asked for, but 2 were found \(CUDA_VISIBLE_DEVICES='GPU-8f6e,MIG-41b3'"
     with pytest.raises(MisconfigurationException, match=said):
         resolve("cuda", 3)
 

@@ -62,7 +62,7 @@ def test_gaudi_is_asked_for_its_name_only_once_the_worker_has_its_card(gaudi):
     gaudi.hpu.get_device_name.return_value = "GAUDI"
     engine = Engine(accelerator="hpu", devices=1, precision=16)
     gaudi.hpu.get_device_name.assert_not_called()
-    with pytest.raises(MisconfigurationException, match="the first Gaudi has no float16"):
+    with pytest.raises(MisconfigurationException, match="first-generation Gaudi has no float16"):
         engine.spawn(pytest.fail)
 
 
@@ -76,7 +76,7 @@ def test_ipus_are_selected_but_a_run_is_refused(monkeypatch):
     install_double(monkeypatch, "poptorch").ipuHardwareIsAvailable.side_effect = lambda n=1: n <= 4
     assert resolve("ipu").parallel_devices == [torch.device("ipu", index) for index in range(4)]
     assert resolve().name != "ipu"
-    with pytest.raises(MisconfigurationException, match="powers of two"):
+    with pytest.raises(MisconfigurationException, match="must be a power of two"):
         resolve("ipu", 3)
     with pytest.raises(MisconfigurationException, match=r"needs torch 2\.0"):
         Engine(accelerator="ipu", devices=1)

@@ -230,7 +230,7 @@ def test_every_wrong_value_is_reported_at_once_with_its_path():
 @pytest.mark.parametrize(
     ("config", "said"),
     [
-        ("config.toml", "Parse a file first"),
+        ("config.toml", "Parse the file first"),
         ({}, "name: None"),
         ({"nmae": "x"}, "Did you mean 'name'"),
         ({"name": "x", "init-params": {}}, "Did you mean 'init_params'"),

@@ -131,7 +131,7 @@ def test_the_applications_names_win_and_no_message_names_torchbay(codecs, instal
         "'lazy' of one 1.0 is ignored: that name belongs to notes (built-in)",
         f"'own' of one 1.0 is ignored: that name belongs to {Plain.__module__}.Plain",
         "two 1.0 failed to import two:Zip: ZeroDivisionError",
-        "claimed by one 1.0 and two 1.0",
+        "declared by one 1.0 and two 1.0",
     ]
     assert all(part in whole for part, whole in zip(wanted, said, strict=True)), said
     assert "torchbay" not in " ".join(said)

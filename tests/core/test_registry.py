@@ -251,5 +251,5 @@ def test_a_cell_that_runs_twice_is_told_so(codecs):
     cell()
     with pytest.raises(MisconfigurationException, match=r"class was defined again.*override=True"):
         cell()
-    with pytest.raises(MisconfigurationException, match="belongs to it already"):
+    with pytest.raises(MisconfigurationException, match="it is already registered under that name"):
         codecs.register("a", codecs["a"].spec.factory)

@@ -147,5 +147,5 @@ def test_a_mypy_with_other_internals_is_named_and_does_not_crash(tmp_path, chang
     config.write_text(config.read_text().replace("torchbay.mypy", "changed.py"))
     result = python("-m", "mypy", "good.py", cwd=tmp_path)
     shown = result.stdout + result.stderr
-    assert "does not know the internals of mypy" in shown
+    assert "does not support the internals of mypy" in shown
     assert said in shown

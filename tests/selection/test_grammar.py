@@ -40,10 +40,10 @@ ACCEPTED = {
 }
 REFUSED = {
     "a count must be positive; write [0] for device 0": [0, "0"],
-    "no device is named": [[], "", "()", np.array([], dtype=int)],
+    "no device is listed": [[], "", "()", np.array([], dtype=int)],
     "the accepted forms": [None, True, 2.0, "1_0", -2, [True], b"1"],
     "the accepted forms are": [np.array([0.0]), np.array([True]), ["0", ""], ["a"], "(0,1]", "0 -"],
-    "never negative": ["[ 0 -1]", ["0", -1], np.array([0, -1])],
+    "cannot be negative": ["[ 0 -1]", ["0", -1], np.array([0, -1])],
     "a count or an index; write": ["(2)"],
     "a set has no order": [{0, 1}],
     "index 1 repeats": [[1, 1]],

@@ -162,11 +162,13 @@ def test_a_plugin_for_torchs_own_device_keeps_its_priority(monkeypatch, kind):
 
 
 def test_auto_warns_when_it_takes_the_cpu_beside_unusable_hardware(monkeypatch):
-    monkeypatch.setattr("torchbay.accelerators.passed_over.driver_problem", lambda: "old driver")
+    monkeypatch.setattr(
+        "torchbay.accelerators.unusable_hardware.driver_problem", lambda: "old driver"
+    )
     monkeypatch.setattr("torchbay.accelerators.cuda.Cuda.auto_device_count", lambda self: 1)
     names = registry_with()
     for name in set(names) - {"cpu"}:
         names.remove(name)
-    with pytest.warns(UserWarning, match="takes the CPU.*old driver"):
+    with pytest.warns(UserWarning, match="picks the CPU.*old driver"):
         assert resolve(registry=names).name == "cpu"
     assert resolve("cpu", registry=names).name == "cpu"

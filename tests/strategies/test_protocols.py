@@ -99,7 +99,7 @@ def test_what_is_no_strategy_is_refused_with_what_it_lacks():
         def check_targets(self, target):
             pass
 
-    with pytest.raises(ContractError, match="is a class, where an instance is needed"):
+    with pytest.raises(ContractError, match="is a class, but an instance is needed"):
         Engine(accelerator="cpu", strategy=DDP)
     with pytest.raises(MisconfigurationException, match="strategy=3 is not a strategy"):
         Engine(accelerator="cpu", strategy=3)

@@ -98,7 +98,7 @@ BROKEN = {
     "availability": (lambda: chip(is_available=lambda self: "yes"), "True or False"),
     "claims": (lambda: chip(supported_precisions=lambda self: ["fp8"]), "fp8"),
     "device_count": (lambda: chip(get_parallel_devices=lambda self, d: ["cpu"] * 2), "gave 2"),
-    "parsing": (lambda: chip(get_parallel_devices=on_meta), "there are 1 devices, yet"),
+    "parsing": (lambda: chip(get_parallel_devices=on_meta), "1 devices, but devices=2 gave"),
     "stats": (lambda: chip(get_device_stats=lambda self, device: {"heat": "high"}), "'high'"),
     "hook_order": (lambda: chip(NeedsSetupFirst), "setup_environment raised AttributeError"),
     "pickling": (chip, "cannot be sent"),
@@ -122,7 +122,7 @@ BROKEN = {
     ),
     "random_sequence": (
         lambda: chip(manual_seed=lambda self, seed, device: torch.manual_seed(0)),
-        "different seeds drew the same",
+        "different seeds drew equal numbers",
     ),
     "tanh": (lambda: with_kernel(torch.Tensor.tanh, wrong_gradient), r"x.B, N..tanh.. with plain"),
     "transformer": (

@@ -44,7 +44,7 @@ NAMED = {
     "parts are swapped": ("reduce_scatter", "reduce_scatter(SUM)"),
     "scatter crashes": ("scatter_from_root", "SIGSEGV"),
     "set_device does nothing": ("distinct_cards", "its current device is 0"),
-    "state is not restored": ("random_state", "did not come back"),
+    "state is not restored": ("random_state", "the draws were not repeated"),
 }
 
 
@@ -64,7 +64,7 @@ def test_the_clean_device_conforms():
     skipped = results(finished, "skipped")
     absent = ["pinned_memory", "streams", "generator", "accelerator.synchronize"]
     assert list(skipped) == [*absent, "accelerator.memory_allocated", "strategies"]
-    assert skipped["streams"]["detail"].startswith("absent, so FSDP cannot run")
+    assert skipped["streams"]["detail"].startswith("not supported, so FSDP cannot run")
     (note,) = json.loads(finished.stdout)["notes"]
     assert (
         "first sim device were compared with the CPU, with samples in bfloat16, float16, float32"
@@ -103,7 +103,7 @@ def test_bugs_that_others_would_hide_and_a_false_claim():
 
 def test_bugs_that_show_only_in_shared_memory_or_in_large_or_exact_messages():
     named = {
-        "ranks share a card": ("distinct_cards", "the ranks share a card"),
+        "ranks share a card": ("distinct_cards", "the ranks share a device"),
         "clone gives a view": ("clone", "original.clone().zero_()"),
         "only one chunk is reduced": ("all_reduce", "all_reduce(SUM) of 25 MiB"),
         "float32 is sent as half": ("reduce_scatter", "float32 result of reduce_scatter(SUM)"),
@@ -129,7 +129,7 @@ def test_a_crash_or_a_hang_fails_one_check_and_the_rest_go_on(tmp_path):
         line.split(maxsplit=1) for line in finished.stdout.partition("\n\n")[0].splitlines()
     )
     assert rows["sum"].startswith("expected  the process exited with status 3 in aten.sum.")
-    assert "hung for the time limit of 15 s in aten.cos.default" in rows["cos"]
+    assert "exceeded the time limit of 15 s in aten.cos.default" in rows["cos"]
     assert "was killed by SIGSEGV in aten.tanh.default, during x(B, N).tanh()" in rows["tanh"]
     assert "(see tanh)" in rows["forward"]
     assert "buggy fails: 6 passed, 2 failed, 1 failed as expected, 2 skipped" in finished.stdout

@@ -56,7 +56,7 @@ def call_register_accelerators(
     if classes:
         cause = f"register_accelerators of {_names(classes)} added no name."
     elif candidates:
-        cause = f"it only imports {_names(candidates)}. To run a class, name it in its __all__."
+        cause = f"it only imports {_names(candidates)}. To use them, list them in its __all__."
     else:
         cause = "none of its classes has a register_accelerators method."
     warn(f"Nothing was registered from the module {source.__name__!r}: {cause}")

@@ -122,6 +122,6 @@ class AcceleratorRegistry(Registry[Accelerator]):
         super()._check_name(name)
         if str(name).lower() == "auto":
             raise MisconfigurationException(
-                f"{name!r} cannot be a name: accelerator='auto' asks for the best backend. "
-                "Choose another name, and define auto_priority() to take part."
+                f"{name!r} cannot be a name: it is reserved for accelerator='auto'. Choose "
+                "another name, and define auto_priority() if 'auto' should pick the backend."
             )

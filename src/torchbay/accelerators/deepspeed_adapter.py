@@ -35,7 +35,8 @@ def install(accelerator: Accelerator, device: torch.device) -> None:
     if missing := sorted(getattr(Adapter, "__abstractmethods__", ())):
         raise MisconfigurationException(
             f"This release of DeepSpeed needs {', '.join(missing)} from an accelerator, which "
-            "torchbay does not supply. Install torchbay's 'deepspeed' extra for one that works."
+            "torchbay does not supply. Install torchbay's 'deepspeed' extra, which pins a "
+            "release that works."
         )
     set_accelerator(Adapter(Hooks.of(accelerator), device))
 
@@ -83,8 +84,8 @@ def _tensor_type(dtype: torch.dtype) -> property:
 def _refuses(feature: str) -> Callable[..., NoReturn]:
     def method(self: Adapter, *args: object, **kwargs: object) -> NoReturn:
         raise MisconfigurationException(
-            f"DeepSpeed asked for {feature}, which it does not have for {self.own_device.type} "
-            "devices. Turn off the feature that needs it."
+            f"DeepSpeed asked for {feature}, which torchbay does not supply on "
+            f"{self.own_device.type} devices. Turn off the DeepSpeed feature that needs it."
         )
 
     return method

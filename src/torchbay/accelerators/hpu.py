@@ -25,8 +25,8 @@ class Hpu:
         cards = existing_indices(devices, self.auto_device_count(), _VISIBILITY)
         if cards != list(range(len(cards))) and self._module_ids() is None:
             raise MisconfigurationException(
-                f"the cards {cards} cannot be told apart: on part of a server their module ids "
-                f"are unknown. Set {_VISIBILITY}, or ask for a count."
+                f"the cards {cards} cannot be chosen by index: their module ids are unknown unless "
+                f"all {_FULL_SERVER} cards are visible. Set {_VISIBILITY}, or ask for a count."
             )
         return cards
 
@@ -61,7 +61,7 @@ class Hpu:
         return ["32-true", "bf16-mixed", *([] if is_first_generation else ["16-mixed"])]
 
     def why_unsupported(self, precision: str) -> str:
-        return "the first Gaudi has no float16"
+        return "first-generation Gaudi has no float16"
 
     def setup_environment(self, root_device: torch.device) -> None:
         if module_ids := self._module_ids():
@@ -111,6 +111,7 @@ class Hpu:
         held = os.environ.setdefault(_CARD, module_ids[card])
         if card != 0 and held != module_ids[card]:
             raise MisconfigurationException(
-                f"Card {card} was asked for, but this process is tied to another ({_CARD}={held}), "
-                f"and a process holds one card. Unset {_CARD}, or start a new process."
+                f"Card {card} was asked for, but this process already uses another "
+                f"({_CARD}={held}), and a process can use only one. "
+                f"Unset {_CARD}, or start a new process."
             )

@@ -12,8 +12,9 @@ def existing_indices(devices: Devices, found: int, *visibility_variables: str) -
     if max(indices) < found:
         return indices
     asked = f"{devices} devices were" if isinstance(devices, int) else f"index {max(indices)} was"
+    present = "1 was" if found == 1 else f"{found} were"
     raise MisconfigurationException(
-        f"{asked} asked for, but {found} found{visibility(*visibility_variables)}. "
+        f"{asked} asked for, but {present} found{visibility(*visibility_variables)}. "
         f"Ask for at most {found}, with indices below {found}, or pass devices='auto'."
     )
 

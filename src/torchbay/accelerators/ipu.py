@@ -18,7 +18,7 @@ class Ipu:
         indices = existing_indices(devices, self.auto_device_count())
         if len(indices).bit_count() != 1:
             raise MisconfigurationException(
-                f"{len(indices)} IPUs were asked for, but they attach in powers of two. "
+                f"{len(indices)} IPUs were asked for, but the count must be a power of two. "
                 "Ask for 1, 2, 4 and so on."
             )
         return indices

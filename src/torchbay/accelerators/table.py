@@ -10,7 +10,7 @@ BUILT_IN = {
     "xpu": (f"{_HERE}.xpu:Xpu", "Intel GPUs"),
     "gpu": (f"{_HERE}.gpu:first_gpu", "The first of cuda, mps and xpu that is available"),
     "tpu": (f"{_HERE}.tpu:TPU", "Google TPU chips, through torch_xla"),
-    "xla": (f"{_HERE}.xla:Xla", "Whatever device torch_xla's runtime has"),
+    "xla": (f"{_HERE}.xla:Xla", "The devices of torch_xla's runtime"),
     "hpu": (f"{_HERE}.hpu:Hpu", "Intel Gaudi"),
     "ipu": (f"{_HERE}.ipu:Ipu", "Graphcore IPUs; detection and selection only"),
 }

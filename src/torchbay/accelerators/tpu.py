@@ -1,4 +1,4 @@
-"""Google TPUs: the XLA backend, held to real chips."""
+"""Google TPUs: the XLA backend, restricted to real chips."""
 
 from torchbay.accelerators.xla import Xla
 from torchbay.core.spec import Spec

@@ -1,4 +1,4 @@
-"""Hardware that is plainly there, but that ``"auto"`` cannot take."""
+"""Warning of hardware that is present, but that ``"auto"`` cannot use."""
 
 import os
 
@@ -8,11 +8,11 @@ from torchbay.accelerators.xla import Xla
 from torchbay.core.messages import warn
 
 
-def warn_of_passed_over() -> None:
+def warn_of_unusable_hardware() -> None:
     """For when ``"auto"`` has chosen the CPU."""
-    remedy = "Put that right, or pass accelerator='cpu'."
+    remedy = "Fix that, or pass accelerator='cpu'."
     is_wanted = os.environ.get("PJRT_DEVICE", "TPU") == "TPU"
     if is_wanted and count_tpu_devices() and (reason := Xla(tpu_only=True).unavailable_reason()):
-        warn(f"accelerator='auto' takes the CPU, though there are TPU chips: {reason}. {remedy}")
+        warn(f"accelerator='auto' picks the CPU, though there are TPU chips: {reason}. {remedy}")
     if (reason := driver_problem()) and Cuda().auto_device_count():
-        warn(f"accelerator='auto' takes the CPU, though there is a GPU: {reason}. {remedy}")
+        warn(f"accelerator='auto' picks the CPU, though there is a GPU: {reason}. {remedy}")

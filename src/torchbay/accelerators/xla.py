@@ -55,7 +55,7 @@ class Xla:
         if (self.tpu_only or chosen == "TPU") and not count_tpu_devices():
             return "there is no TPU chip on the PCI bus"
         if self.tpu_only and chosen not in (None, "TPU"):
-            return f"{_RUNTIME}={chosen!r} points torch_xla away from the chips"
+            return f"{_RUNTIME}={chosen!r} makes torch_xla use a runtime other than the TPU"
         if not is_installed("torch_xla"):
             return "torch_xla is not installed" + (_EXTRA if count_tpu_devices() else "")
         if chosen in (None, "TPU") and count_tpu_devices() and not is_installed("libtpu"):

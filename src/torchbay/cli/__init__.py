@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("--json", action="store_true", help="print JSON")
+    shared.add_argument("--json", action="store_true", help="print the result as JSON")
     shared.add_argument(
         "--import",
         dest="modules",
@@ -61,15 +61,17 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="torchbay", description="Backends for PyTorch hardware.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    listing = commands.add_parser("list", parents=[shared], help="show every backend")
+    listing = commands.add_parser(
+        "list", parents=[shared], help="list the backends, and whether each is available"
+    )
     listing.set_defaults(command="listing")
 
     show = commands.add_parser("show", parents=[shared, params], help="describe one backend")
-    show.add_argument("name", metavar="NAME", help="the backend")
+    show.add_argument("name", metavar="NAME", help="the backend's name")
     show.set_defaults(command="show")
 
     checking = commands.add_parser(
-        "check", parents=[shared, params], help="run the conformance kit"
+        "check", parents=[shared, params], help="test a backend against the CPU"
     )
     check.add_arguments(checking)
     checking.set_defaults(command="check")
@@ -82,7 +84,10 @@ def _parser() -> argparse.ArgumentParser:
         help="the backend (default: sota, an example that runs on the CPU)",
     )
     demo.add_argument(
-        "--devices", default="1", metavar="D", help="as in 2, 0,1 or auto (default: 1)"
+        "--devices",
+        default="1",
+        metavar="D",
+        help="a count such as 2, indices such as 0,1, or auto (default: 1)",
     )
     demo.set_defaults(command="demo")
     return parser
@@ -98,7 +103,7 @@ def _import(module: str) -> None:
     except Exception as error:
         raise MisconfigurationException(
             f"--import {module!r} failed ({describe_error(error)}). Give the name of a module that "
-            "imports from here, without '.py'."
+            "can be imported from this folder, without '.py'."
         ) from error
 
 

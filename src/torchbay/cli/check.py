@@ -20,12 +20,13 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", help="the backend")
+    parser.add_argument("name", metavar="NAME", help="the backend's name")
     parser.add_argument(
         "--only",
         action="append",
         metavar="NAME,...",
-        help="these checks, or groups: contract, runtime, operators, models, distributed",
+        help="run only these checks or groups; the groups are contract, runtime, operators, "
+        "models and distributed",
     )
     parser.add_argument(
         "--timeout",
@@ -37,14 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--expected-failures",
         metavar="FILE",
-        help="checks that may fail: a name on a line, and # for comments",
+        help="a file of checks that may fail, with one name on each line and # for comments",
     )
-    parser.add_argument("--full", action="store_true", help="add torch's OpInfo samples")
+    parser.add_argument("--full", action="store_true", help="also run torch's OpInfo samples")
     parser.add_argument(
         "--tolerance",
         type=float,
         default=1e-4,
-        help="how far float32 results may be from the CPU's (default: %(default)s)",
+        help="the relative error allowed in float32 results (default: %(default)s)",
     )
 
 

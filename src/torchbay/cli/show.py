@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print(json.dumps(attrs.asdict(details), indent=2))
         return 0
-    hooks = "known once it is built" if details.hooks is None else ", ".join(details.hooks)
+    hooks = "unknown until it is built" if details.hooks is None else ", ".join(details.hooks)
     print(f"name:        {details.name}")
     print(f"description: {details.description or 'none'}")
     print(f"origin:      {details.origin}")

@@ -43,7 +43,7 @@ class Contract:
         """Everything that is wrong with a class that is to be built, or with a built object."""
         cls = subject if is_class and isinstance(subject, type) else type(subject)
         if isinstance(subject, type) and not is_class and is_protocol(self.interface):
-            return [f"it is a class, where an instance is needed: call {subject.__name__}(...)"]
+            return [f"it is a class, but an instance is needed: call {subject.__name__}(...)"]
         if not is_protocol(self.interface) and not issubclass(cls, self.interface):
             return [f"it does not subclass {qualified_name(self.interface)}"]
 

@@ -14,7 +14,7 @@ SWAP_DECORATORS = (
 _FIELD_PLACEHOLDERS = {"attr._make._CountingAttr", "dataclasses.Field"}
 
 
-def awaits_its_init(factory: object, init_params: Collection[str]) -> bool:
+def init_is_pending(factory: object, init_params: Collection[str]) -> bool:
     """Whether a class that is being registered seems to have its ``__init__`` still to come."""
     if not isinstance(factory, type) or "__init__" in vars(factory):
         return False

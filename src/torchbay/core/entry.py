@@ -14,13 +14,13 @@ T = TypeVar("T")
 
 @attrs.frozen
 class Entry(Generic[T]):
-    """One registration."""
+    """What a registry holds under one name."""
 
-    #: The name that it answers to.
+    #: The registered name.
     name: str
-    #: A line for people.
+    #: A one-line description, which may be empty.
     description: str
-    #: Who supplied it: ``built-in``, an installed package, or the factory's qualified name.
+    #: Who supplied it: ``built-in``, an installed package, or the factory's name or import path.
     origin: str
     _source: Spec[T] | LazySpec[T]
 

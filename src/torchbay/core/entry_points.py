@@ -37,9 +37,9 @@ class Plugin(NamedTuple):
     def load(self) -> object:
         if len(self.declarations) > 1:
             raise MisconfigurationException(
-                f"The plugin name {self.name!r} is claimed by {self.origin}, and a name has one "
-                "owner. Uninstall all but one of them, or register the one you want with "
-                "override=True."
+                f"The plugin name {self.name!r} is declared by {self.origin}, but only one package "
+                "may declare a name. Uninstall all but one of them, or register the one you want "
+                "with override=True."
             )
         entry_point = self.declarations[0].entry_point
         try:

@@ -79,18 +79,18 @@ def near_miss(name: str, known: Collection[str]) -> str | None:
     """The known name that `name` misses by a letter or two, if there is one.
 
     This is stricter than `did_you_mean`, because it judges names that may well be meant:
-    a short name gets one slip only, so that ``step`` is not taken for ``setup``.
+    a short name gets one edit only, so that ``step`` is not taken for ``setup``.
     """
-    for slips in (1, 2):
+    for edits in (1, 2):
         for candidate in known:
-            if (slips == 1 or len(candidate) >= _SHORT_NAME) and _within(name, candidate, slips):
+            if (edits == 1 or len(candidate) >= _SHORT_NAME) and _within(name, candidate, edits):
                 return candidate
     return None
 
 
-def _within(left: str, right: str, slips: int) -> bool:
+def _within(left: str, right: str, edits: int) -> bool:
     """Whether that many letters added, dropped, changed or swapped turn one into the other."""
-    if abs(len(left) - len(right)) > slips:
+    if abs(len(left) - len(right)) > edits:
         return False
     while left and right and left[0] == right[0]:
         left, right = left[1:], right[1:]
@@ -99,4 +99,4 @@ def _within(left: str, right: str, slips: int) -> bool:
     rests = [(left[1:], right), (left, right[1:]), (left[1:], right[1:])]
     if left[:2] == right[1::-1]:
         rests.append((left[2:], right[2:]))
-    return slips > 0 and any(_within(*rest, slips - 1) for rest in rests)
+    return edits > 0 and any(_within(*rest, edits - 1) for rest in rests)

@@ -62,8 +62,8 @@ class Parameters:
                 problems.append(f"its init param {used[0]!r} is given again as {used[1]!r}")
             elif not used and each.default is REQUIRED:
                 problems.append(
-                    f"its init param {each.name!r} is required: pass {each.name}=..., which may "
-                    "be REQUIRED to give it later, or give it a default"
+                    f"its init param {each.name!r} is required: pass {each.name}=..., pass "
+                    f"{each.name}=REQUIRED to supply it later, or give it a default"
                 )
         return problems
 

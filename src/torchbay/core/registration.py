@@ -60,7 +60,7 @@ class Registration(Generic[T]):
         claimant = rival if isinstance(rival, str) else qualified_name(rival)
         spec = self.source if isinstance(self.source, Spec) else self.source.loaded()
         if spec is not None and spec.factory == rival:
-            cause = "that name belongs to it already"
+            cause = "it is already registered under that name"
         elif spec and qualified_name(spec.factory) == claimant and "<lambda>" not in claimant:
             kind = "class" if isinstance(rival, type) else "function"
             cause = (

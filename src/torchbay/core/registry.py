@@ -45,13 +45,13 @@ class Registrar(Protocol[T_co]):
 
 
 class Registry(NameTable[T]):
-    """Named ways to build objects that satisfy one Protocol or base class.
+    """Named factories of objects that satisfy one Protocol or base class.
 
-    ``Registry(Codec)`` is a ``Registry[Codec]``. Names list in the order of first registration.
-    A call that fails changes nothing, and a registry is safe across threads.
+    ``Registry(Codec)`` is a ``Registry[Codec]``. Names are listed in the order in which they were
+    first registered. A call that fails changes nothing, and a registry is thread-safe.
 
     :param entry_points: An entry-point group. Its plugins are listed when the registry is first
-        read, after the names that are there by then, and are imported on first use.
+        read, after the names that are already registered. Each is imported on first use.
     """
 
     # Type checkers refuse a Protocol class where `type[T]` is asked for, but take it as a callable.
@@ -95,7 +95,8 @@ class Registry(NameTable[T]):
         """Register a class or a function, directly or as a decorator, and return it unchanged.
 
         Its members, their signatures and `init_params` are checked now, and every problem is
-        reported in one `ContractError`. A taken name is an error unless `override` is true.
+        reported in one `ContractError`. A name that is already registered is an error unless
+        `override` is true.
         """
         return self._register(name, factory, description, override, init_params)
 
@@ -164,30 +165,31 @@ class Registry(NameTable[T]):
     def from_config(self, config: Mapping[str, object], /) -> Spec[T]:
         """The spec for ``{"name": ..., "init_params": {...}}``, as read from a file or a command.
 
-        Each value becomes the type that the factory's annotation names, and every wrong one is
-        reported in one `MisconfigurationException`. Nothing that the config names is imported.
+        Each value is converted to the type of the factory's annotation, and every wrong one is
+        reported in one `MisconfigurationException`. A config can choose only a registered name,
+        and never an import path.
         """
         from torchbay.core.config import spec_from_config  # cattrs is slow to import.
 
         return spec_from_config(config, lambda name: self[name].spec)
 
     def remove(self, name: str) -> None:
-        """Forget a name."""
+        """Remove a name and its entry."""
         with self._lock:
             self._find(name)
             del self._registrations[name]
             self._builders.pop(name, None)
 
     def keys(self) -> KeysView[str]:
-        """The names as they stand now."""
+        """A snapshot of the names."""
         return self._entries().keys()
 
     def values(self) -> ValuesView[Entry[T]]:
-        """The entries as they stand now. None is imported until its spec is read."""
+        """A snapshot of the entries. A lazy entry is not imported until its spec is read."""
         return self._entries().values()
 
     def items(self) -> ItemsView[str, Entry[T]]:
-        """The names with their entries, as they stand now."""
+        """A snapshot of the names with their entries."""
         return self._entries().items()
 
     def copy(self) -> Self:
@@ -196,7 +198,7 @@ class Registry(NameTable[T]):
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[Self]:
-        """Undo on exit every change that is made inside, by any thread."""
+        """A context manager that undoes, on exit, every change made inside it by any thread."""
         before = dict(self._all())
         try:
             yield self
@@ -240,7 +242,7 @@ class Registry(NameTable[T]):
         if not isinstance(description, str) or not isinstance(override, bool):
             raise MisconfigurationException(
                 f"description={short_repr(description)}, override={short_repr(override)}: these "
-                "take a string and a bool. Give an init param of either name through add and "
+                "must be a string and a bool. Give an init param of either name through add and "
                 "Spec.of."
             )
 

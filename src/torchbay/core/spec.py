@@ -82,11 +82,11 @@ def _read_only(values: Mapping[str, object]) -> Mapping[str, object]:
 
 @attrs.frozen
 class Spec(Generic[S_co]):
-    """How to build something: a class or a function, and its arguments. Make one with `of`."""
+    """A class or a function, and the arguments to call it with, frozen. Make one with `of`."""
 
     #: The class or function to call.
     factory: Callable[..., S_co]
-    #: Its arguments by name. Read-only, and equal to a dict.
+    #: Its arguments by name, in a read-only mapping that compares equal to a dict.
     init_params: Mapping[str, object] = attrs.field(factory=dict, converter=_read_only, hash=False)
 
     @staticmethod
@@ -103,7 +103,7 @@ class Spec(Generic[S_co]):
         if len(args) > len(names):
             problems.append(
                 f"it has no named parameter for the arguments {short_repr(args[len(names) :])}: "
-                "a spec keeps each argument under its name"
+                "a spec stores arguments by name, so it cannot fill *args"
             )
         params = positional | kwargs
         _refuse_any(problems + parameters.problems(params), factory)

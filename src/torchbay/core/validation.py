@@ -3,7 +3,7 @@
 from typing import Any
 
 from torchbay.core.contract import Contract
-from torchbay.core.decorator_order import SWAP_DECORATORS, awaits_its_init, was_replaced
+from torchbay.core.decorator_order import SWAP_DECORATORS, init_is_pending, was_replaced
 from torchbay.core.messages import listed, qualified_name, short_repr, warn
 from torchbay.core.parameters import Parameters, without_type_arguments
 from torchbay.core.required import REQUIRED
@@ -17,7 +17,7 @@ def validate_spec(contract: Contract, name: str, spec: Spec[object]) -> None:
     factory = without_type_arguments(spec.factory)
     problems = contract.problems(factory, is_class=True) if isinstance(factory, type) else []
     problems += Parameters.of(factory).problems(spec.init_params)
-    if awaits_its_init(factory, spec.init_params):
+    if init_is_pending(factory, spec.init_params):
         problems.append(SWAP_DECORATORS)
     _refuse_any(problems, contract, name, spec)
     if isinstance(factory, type):
@@ -53,7 +53,7 @@ def validate_product(contract: Contract, name: str, spec: Spec[object], product:
 
 def _refuse_any(problems: list[str], contract: Contract, name: str, spec: Spec[object]) -> None:
     if problems:
-        role = f"the {contract.interface.__name__} {name!r}"
+        role = f"used as the {contract.interface.__name__} {name!r}"
         raise ContractError(listed(f"{qualified_name(spec.factory)} cannot be {role}", problems))
 
 

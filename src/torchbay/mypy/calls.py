@@ -9,7 +9,7 @@ from mypy.types import FunctionLike, Instance, NoneType, TypedDictType, get_prop
 
 from torchbay.mypy import names
 from torchbay.mypy.creation import publish
-from torchbay.mypy.init_params import as_they_were, init_params_of
+from torchbay.mypy.init_params import init_params_of, with_earlier_types
 from torchbay.mypy.registration import RegisterMethod, Registration, instances_in
 from torchbay.mypy.source import Source, checker_of, method_name, receiver_of, variable_of
 
@@ -42,7 +42,7 @@ def check_decorator(ctx: MethodContext) -> None:
         for method in methods:
             init_params = init_params_of(checker, call, method.own_keywords)
             if call is not used:
-                init_params = as_they_were(checker, init_params)
+                init_params = with_earlier_types(checker, init_params)
             registration = Registration(checker, method, used or call, ctx.context)
             registration.check_factory(factory, init_params)
         publish(checker, call)
@@ -86,7 +86,7 @@ def check_spec(ctx: MethodContext) -> None:
         ctx.api.msg.cannot_instantiate_abstract_class(cls.name, abstract, ctx.context)
 
 
-def steer_splats(ctx: MethodSigContext) -> FunctionLike:
+def signature_for_unpacked_dicts(ctx: MethodSigContext) -> FunctionLike:
     """Take ``**a_dict`` for init params.
 
     Left alone, mypy supposes that a dict also fills ``description`` and the factory. It then

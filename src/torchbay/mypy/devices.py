@@ -9,9 +9,7 @@ from mypy.types import CallableType, Instance, Type, get_proper_type
 
 from torchbay.mypy.capabilities import Implementation
 
-DEVICES = ErrorCode(
-    "torchbay-devices", "Check that parse_devices feeds get_parallel_devices", "torchbay"
-)
+DEVICES = ErrorCode("torchbay-devices", "Check that the two device methods' types fit", "torchbay")
 
 
 def check_devices(backend: Implementation, accelerator: TypeInfo) -> None:

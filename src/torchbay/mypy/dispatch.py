@@ -46,7 +46,7 @@ class TorchbayPlugin(Plugin):
         self, fullname: str
     ) -> Callable[[MethodSigContext], FunctionLike] | None:
         if self._registry_class(fullname, "register"):
-            return signature_hook(calls.steer_splats)
+            return signature_hook(calls.signature_for_unpacked_dicts)
         if _owner(self._registry_class(fullname, "create"), "create") == names.REGISTRY:
             return signature_hook(creation.signature_of_create)
         return None

@@ -17,7 +17,7 @@ C = TypeVar("C", FunctionContext, MethodContext)
 
 def unsupported(error: Exception) -> str:
     return (
-        f"The torchbay plugin does not know the internals of mypy {__version__} "
+        f"The torchbay plugin does not support the internals of mypy {__version__} "
         f"({describe_error(error)}). Upgrade torchbay, or use an earlier mypy."
     )
 

@@ -48,7 +48,7 @@ def init_params_of(checker: TypeChecker, call: CallExpr, own: Collection[str]) -
     return [argument for argument in arguments if argument.name not in own]
 
 
-def as_they_were(checker: TypeChecker, arguments: list[Argument]) -> list[Argument]:
+def with_earlier_types(checker: TypeChecker, arguments: list[Argument]) -> list[Argument]:
     """For a call that stands earlier in the file, where a variable may have been narrowed."""
 
     def fixed(value: Expression) -> Expression:

@@ -1,4 +1,4 @@
-"""Asking a backend questions, so that a failure or a nonsensical answer names its source."""
+"""Calling a backend's methods, so that an error or an invalid result names the backend."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 @attrs.frozen
 class Backend:
-    """An accelerator with its name and its hooks."""
+    """An `Accelerator` instance, with its name and its hooks."""
 
     name: str
     accelerator: Accelerator
@@ -68,7 +68,7 @@ class Backend:
         """The reason, or ``None`` if the hardware is there."""
         available: object = self.ask("is_available", self.accelerator.is_available)
         if available not in (True, False):
-            raise self._nonsense("is_available()", available, "True or False")
+            raise self._invalid_result("is_available()", available, "True or False")
         if available:
             return None
         explain = self.hooks.unavailable_reason
@@ -79,13 +79,13 @@ class Backend:
         hook = self.hooks.auto_priority
         priority: object = self.ask("auto_priority", hook) if hook else None
         if priority is not None and not isinstance(priority, int):
-            raise self._nonsense("auto_priority()", priority, "an int or None")
+            raise self._invalid_result("auto_priority()", priority, "an int or None")
         return priority
 
     def auto_count(self) -> int:
         count: object = self.ask("auto_device_count", self.accelerator.auto_device_count)
         if isinstance(count, bool) or not isinstance(count, numbers.Integral):
-            raise self._nonsense("auto_device_count()", count, "an int")
+            raise self._invalid_result("auto_device_count()", count, "an int")
         if int(count) < 1:
             raise MisconfigurationException(
                 f"The backend {self.name!r} is available, but its auto_device_count() is {count}, "
@@ -94,21 +94,21 @@ class Backend:
         return int(count)
 
     def devices(self, request: Devices) -> list[object]:
-        """What the backend makes of a count or of indices."""
+        """The backend's devices for a count or a list of indices."""
         count = request if isinstance(request, int) else len(request)
         parsed = self.ask("parse_devices", self.accelerator.parse_devices, request)
         devices = self.ask("get_parallel_devices", self.accelerator.get_parallel_devices, parsed)
         if isinstance(devices, str | bytes) or not isinstance(devices, Sequence):
-            raise self._nonsense(f"get_parallel_devices({parsed!r})", devices, "a sequence")
+            raise self._invalid_result(f"get_parallel_devices({parsed!r})", devices, "a sequence")
         if len(devices) < count:
             raise MisconfigurationException(
                 f"The backend {self.name!r} was asked for {count} device(s) but gave {devices!r}, "
-                "and a run never uses fewer without a word. Ask for fewer, or fix the backend."
+                "which is too few. Ask for fewer devices, or fix its get_parallel_devices."
             )
         return list(devices)
 
-    def _nonsense(self, call: str, answer: object, wanted: str) -> ContractError:
+    def _invalid_result(self, call: str, answer: object, wanted: str) -> ContractError:
         return ContractError(
-            f"The backend {self.name!r} answered {call} with {short_repr(answer)}, but that must "
-            f"be {wanted}. Fix the backend; `torchbay check` helps."
+            f"The backend {self.name!r} returned {short_repr(answer)} from {call}, but that must "
+            f"be {wanted}. Fix the backend, and test it with `torchbay check`."
         )

@@ -44,13 +44,14 @@ def best_backend(registry: Registry[Accelerator]) -> Backend:
             _warn_of_skip(backend.name, error)
             continue
         if backend.name == "cpu" and isinstance(registry, AcceleratorRegistry):
-            from torchbay.accelerators.passed_over import warn_of_passed_over  # Loads torch.
+            # Not above, because it loads torch.
+            from torchbay.accelerators.unusable_hardware import warn_of_unusable_hardware
 
-            warn_of_passed_over()
+            warn_of_unusable_hardware()
         return backend
     raise MisconfigurationException(
-        f"accelerator='auto' found nothing: none of {list(registry)} is available and has an "
-        "auto_priority(). Name a backend, or give one that hook."
+        f"accelerator='auto' found no backend: none of {list(registry)} is available and has an "
+        "auto_priority(). Pass a backend's name, or add that hook to one."
     )
 
 
@@ -97,7 +98,7 @@ def _priority(backend: Backend, registry: Registry[Accelerator]) -> int | None:
 
 
 def _cannot_take_part(name: str, registry: Registry[Accelerator]) -> bool:
-    """Whether it lacks init params and a priority too, so that skipping it is no news."""
+    """Whether it lacks both init params and a priority, so that skipping it needs no warning."""
     spec = registry[name].spec
     is_incomplete = any(value is REQUIRED for value in spec.init_params.values())
     has_priority = hasattr(spec.factory, "auto_priority") or name == _torch_device_kind(registry)

@@ -24,7 +24,7 @@ _FORMS = (
     "and a string of indices ('0,2', '0-2', '1,', 'kind:1')"
 )
 _OVER_LIMIT = f"the limit for a count or an index is {LIMIT}; ask for fewer devices"
-_NEGATIVE = f"an index is never negative; {_FORMS}"
+_NEGATIVE = f"an index cannot be negative; {_FORMS}"
 _ALL = ("auto", "-1")
 _ITEM = re.compile(r"(?:(?P<kind>[a-z]\w*):)?(?P<first>[0-9]+)(?:-(?P<last>[0-9]+))?")
 
@@ -58,7 +58,7 @@ def parse_request(value: object) -> Request:
 
 def _parse_object(value: object) -> Request:
     if isinstance(value, Set):
-        raise _RuleError("a set has no order, and order decides the ranks; pass a list")
+        raise _RuleError("a set has no order, but the order assigns the ranks; pass a list")
     if getattr(value, "ndim", None) == 1 and isinstance(value, _Array):
         value = value[: LIMIT + 1].tolist()
     if not isinstance(value, Sequence) or isinstance(value, bytes | bytearray):
@@ -153,12 +153,12 @@ def _count(count: int) -> Request:
 
 def _indices(indices: list[int]) -> list[int]:
     if not indices:
-        raise _RuleError("no device is named; name one, as in [0], or pass 'auto'")
+        raise _RuleError("no device is listed; list at least one, as in [0], or pass 'auto'")
     if min(indices) < 0:
         raise _RuleError(_NEGATIVE)
     if len(indices) > LIMIT or max(indices) > LIMIT:
         raise _RuleError(_OVER_LIMIT)
     ((index, times),) = collections.Counter(indices).most_common(1)
     if times > 1:
-        raise _RuleError(f"index {index} repeats; name each device once")
+        raise _RuleError(f"index {index} repeats; list each device once")
     return indices

@@ -1,4 +1,4 @@
-"""`resolve`: a backend and its devices, or an error. Never another device instead."""
+"""`resolve` gives the backend and the devices that were asked for, or raises an error."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ AcceleratorArgument: TypeAlias = "str | torch.device | Spec[Accelerator] | Accel
 
 @attrs.frozen
 class Placement:
-    """Where a run will happen."""
+    """The backend and the devices that a run will use."""
 
-    #: The backend's registered name; for an instance, its class's name.
+    #: The backend's registered name. For an instance or a `Spec`, its class's or factory's.
     name: str
     #: The backend.
     accelerator: Accelerator
-    #: What its ``get_parallel_devices`` gave, as a list.
+    #: What its ``get_parallel_devices`` returned, as a list.
     parallel_devices: list[object]
 
 
@@ -46,7 +46,8 @@ def resolve(
     """Choose a backend and its devices.
 
     `accelerator` is ``"auto"``, a name, ``"name:index"``, a ``torch.device``, a `Spec` or an
-    instance. `devices` is ``"auto"``, a count, or indices in a list or a string.
+    instance. `devices` is ``"auto"``, a count, or indices in a list or a string. If the
+    request cannot be met, it raises an error, and never falls back to another device.
     """
     return place(accelerator, devices, registry)
 
@@ -80,7 +81,7 @@ def place(
     if reason := backend.why_unavailable():
         raise MisconfigurationException(
             f"The backend {backend.name!r} is not available: {reason}. "
-            "Put that right, or choose one that `torchbay list` shows as available."
+            "Fix that, or choose a backend that `torchbay list` shows as available."
         )
     found = backend.devices(request.devices or auto_count or backend.auto_count())
     kinds = {backend.name.lower(), *(str(device).partition(":")[0] for device in found)}
@@ -88,7 +89,7 @@ def place(
         raise MisconfigurationException(
             f"devices={short_repr(devices)} names {short_repr(request.kind)} devices, which "
             f"contradicts accelerator={short_repr(accelerator)}. Make the two agree, or give "
-            "bare indices."
+            "the indices without a device type."
         )
     return Placement(backend.name, backend.accelerator, found)
 
@@ -105,8 +106,8 @@ def _split_index(accelerator: str, request: Request, devices: object) -> tuple[s
         return name, request
     if not (index.isascii() and index.strip().isdigit()):
         raise MisconfigurationException(
-            f"accelerator={short_repr(accelerator)}: one index may follow the colon, as in "
-            "'name:0'. Name several with `devices`."
+            f"accelerator={short_repr(accelerator)}: the colon must be followed by one index, as "
+            "in 'name:0'. Use `devices` to choose several devices."
         )
     indices = parse_request(f"[{index}]").devices
     if request.devices not in (None, 1, indices):

@@ -1,4 +1,4 @@
-"""The conformance kit: does a backend keep the contract, and compute what the CPU does?"""
+"""The conformance kit, which tests a backend's interface and compares its results with the CPU."""
 
 from torchbay.testing.comparison import Comparison, Mismatch, compare_with_cpu
 from torchbay.testing.report import CheckResult, Report

@@ -24,7 +24,7 @@ def _pinned_memory(worker: Worker) -> None:
     host = torch.arange(1000.0).pin_memory()
     expect(host.is_pinned(), "pin_memory() gave a tensor that is not pinned")
     back = host.to(worker.device, non_blocking=True).cpu()
-    expect(torch.equal(back, host), "a non-blocking copy from pinned memory arrived changed")
+    expect(torch.equal(back, host), "a non-blocking copy from pinned memory changed the values")
 
 
 def _streams(worker: Worker) -> None:
@@ -87,8 +87,8 @@ def check(name: str, subject: Subject) -> str:
         except _ABSENCES as error:
             said = describe_error(error).splitlines()[0][:80]
             if name == "pinned_memory" and pins and pins():
-                raise CheckFailedError(f"it claims pinned_transfers(), yet got {said}") from error
-            raise NotApplicableError(f"absent, so {ABILITIES[name].cost}") from error
+                raise CheckFailedError(f"it claims pinned_transfers(), but got {said}") from error
+            raise NotApplicableError(f"not supported, so {ABILITIES[name].cost}") from error
         return "present"
 
     return subject.run(job, is_tracked=False)

@@ -139,7 +139,7 @@ def checkpoint(subject: Subject) -> str:
         # Not tracked: a lazy device can crash when its state is saved under a dispatch mode.
         unbroken = subject.run(functools.partial(job, path, False), is_tracked=False)
         resumed = subject.run(functools.partial(job, path, True), is_tracked=False)
-    return _compare(resumed, unbroken, subject.tolerance, "the unbroken run")
+    return _compare(resumed, unbroken, subject.tolerance, "the uninterrupted run")
 
 
 def fit(subject: Subject, strategy: str, devices: int) -> str:

@@ -68,12 +68,12 @@ _BY_GROUP = {
         Check(
             "device_count",
             contract.device_count,
-            "Give as many distinct torch devices as auto_device_count() says.",
+            "Return as many distinct torch devices as auto_device_count() reports.",
         ),
         Check(
             "parsing",
             contract.parsing,
-            "Take both a count and a list of indices, and raise for devices that do not exist.",
+            "Accept both a count and a list of indices, and raise for devices that do not exist.",
         ),
         Check("stats", contract.stats, "Return a mapping from names to finite numbers."),
         Check(
@@ -84,7 +84,8 @@ _BY_GROUP = {
         Check(
             "pickling",
             contract.pickling,
-            "Open handles in setup_environment and drop them in teardown: workers get a copy.",
+            "Workers get a pickled copy, so open handles in setup_environment and close them in "
+            "teardown.",
         ),
         Check(
             "teardown",
@@ -96,10 +97,14 @@ _BY_GROUP = {
         Check(
             "placement",
             runtime.placement,
-            "Give a device that can hold tensors and copy them back.",
+            "Return a device that can hold tensors and copy them back.",
         ),
         Check("strided_copies", runtime.strided_copies, "Make copy_ follow strides and offsets."),
-        Check("copies", runtime.copies, "Keep every bit, or refuse the type."),
+        Check(
+            "copies",
+            runtime.copies,
+            "Copy values exactly, or raise for a type that is unsupported.",
+        ),
         Check("casts", runtime.casts, "Round floats to the nearest, and integers toward zero."),
         Check(
             "random_sequence",
@@ -107,11 +112,13 @@ _BY_GROUP = {
             "Advance the generator on each draw, and seed it in manual_seed.",
         ),
         Check("random_state", runtime.random_state, _RANDOM_STATE),
-        Check("memory", runtime.memory, "Free a tensor's memory with its last reference."),
+        Check(
+            "memory", runtime.memory, "Free a tensor's memory when its last reference is dropped."
+        ),
         Check(
             "distinct_cards",
             distributed.distinct_cards,
-            "Select each rank's own card in setup_environment.",
+            "Select each rank's own device in setup_environment.",
         ),
         Check(
             "auto",
@@ -119,7 +126,11 @@ _BY_GROUP = {
             "Return a higher number from auto_priority().",
             needs_registry=True,
         ),
-        *_each(abilities.ABILITIES, abilities.check, "Fix it, or raise and do not claim it."),
+        *_each(
+            abilities.ABILITIES,
+            abilities.check,
+            "Fix the feature, or make it raise an error and do not claim it.",
+        ),
     ],
     "operators": [
         *_each(operator_table(), operators.check, KERNEL_REMEDY),
@@ -140,7 +151,7 @@ _BY_GROUP = {
         Check(
             "tied_weights",
             diagnosed(behaviour.tied_weights),
-            "Keep a shared parameter one tensor, and add up the gradients of its uses.",
+            "Keep a shared parameter as one tensor, and add up the gradients of its uses.",
         ),
         *(
             Check(name, diagnosed(functools.partial(behaviour.precision, name), name), _CLAIM)
@@ -167,7 +178,8 @@ _BY_GROUP = {
         Check(
             "gradient_sync",
             diagnosed(distributed.gradient_sync),
-            "Name in distributed_backend() a backend whose all_reduce works on this device.",
+            "Make distributed_backend() name a distributed backend whose all_reduce works on "
+            "this device.",
         ),
     ],
 }

@@ -217,9 +217,9 @@ def check(name: str, subject: Subject) -> str:
     if problems := [problem for each in findings for problem in each.problems]:
         raise CheckFailedError(problems[0])
     if (absent := findings[0].absent) is None:
-        raise NotApplicableError(f"absent, which rules out {COLLECTIVES[name].needed_by}")
+        raise NotApplicableError(f"not supported, which rules out {COLLECTIVES[name].needed_by}")
     lacks = f"; it lacks {', '.join(dict.fromkeys(absent))}" if absent else ""
-    return f"right on {len(findings)} ranks{lacks}"
+    return f"correct on {len(findings)} ranks{lacks}"
 
 
 def _run_rank(

@@ -39,13 +39,15 @@ class Mismatch:
 
     #: As in ``"aten.mm.default"``.
     operator: str
-    #: It gave other values, the device has no such kernel, or it raised where the CPU does not.
+    #: Whether its values differ, the device lacks the kernel, or it raises where the CPU does not.
     kind: Literal["differs", "missing", "raises"]
-    #: Of each input tensor.
+    #: The shape of each input tensor.
     shapes: tuple[tuple[int, ...], ...]
+    #: The type of each input tensor.
     dtypes: tuple[torch.dtype, ...]
+    #: The strides of each input tensor.
     strides: tuple[tuple[int, ...], ...]
-    #: The largest difference as a share of the values' size; infinite if it has no size.
+    #: The largest relative error. It is infinite where there is none, as for a wrong shape.
     error: float
     #: The call with all its arguments, and what went wrong.
     detail: str
@@ -60,11 +62,11 @@ class Mismatch:
 class Comparison:
     """What `compare_with_cpu` has seen so far."""
 
-    #: In order. One that repeats with the same input types and shapes on one line is listed once.
+    #: In order of occurrence. Repeats on one line, with inputs of the same form, are listed once.
     mismatches: list[Mismatch] = attrs.Factory(list)
     #: How many calls of each operator were compared.
     compared: collections.Counter[str] = attrs.Factory(collections.Counter)
-    #: The operators that ran but cannot be compared: they are random, or the CPU lacks them.
+    #: The operators that ran but cannot be compared, such as random ones or those the CPU lacks.
     unchecked: set[str] = attrs.Factory(set)
     #: The operators that multiplied float32 in ``"TF32"`` or ``"bfloat16"``, which is allowed.
     rounded: dict[str, str] = attrs.Factory(dict)
@@ -80,11 +82,11 @@ class Comparison:
 
 @contextlib.contextmanager
 def compare_with_cpu(tolerance: float = 1e-4) -> Iterator[Comparison]:
-    """Repeat on the CPU each operator that runs on a device inside, forward and backward.
+    """Repeat on the CPU each operator that the block runs on a device, forward and backward.
 
-    Each gets the inputs that the device's kernel got, so an error is charged only to the kernel
-    that made it. The code goes on with the device's results, or with the CPU's where the device
-    raised. `tolerance` is how far a float32 result may be off, as a share of its size.
+    The CPU gets the inputs that the device's kernel got, so an error is reported only for the
+    kernel that made it. The code continues with the device's results, or with the CPU's where the
+    device raised. `tolerance` is the relative error allowed in a float32 result.
     """
     mode = ComparingMode(positive_number("tolerance", tolerance))
     with mode:

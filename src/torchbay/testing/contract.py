@@ -41,8 +41,8 @@ def protocol(subject: Subject) -> str:
 
 def availability(subject: Subject) -> str:
     if reason := subject.backend().why_unavailable():
-        raise NotApplicableError(f"the hardware is absent: {reason}")
-    return "the hardware is there"
+        raise NotApplicableError(f"the hardware is not available: {reason}")
+    return "the hardware is available"
 
 
 def claims(subject: Subject) -> str:
@@ -73,14 +73,16 @@ def parsing(subject: Subject) -> str:
     every = _devices(backend, count)
     for request, wanted in ((1, every[:1]), ([0], every[:1]), ([count - 1], every[-1:])):
         found = _devices(backend, request)
-        expect(found == wanted, f"devices={request} gave {found}, where {wanted} was due")
+        expect(found == wanted, f"devices={request} gave {found}, but {wanted} was expected")
     if every[0].type != "cpu":  # On the host, a "device" is only a process.
         too_many: tuple[Devices, ...] = (count + 1, [count])
         for excess in too_many:
             with contextlib.suppress(MisconfigurationException):
                 found = _devices(backend, excess)
-                raise CheckFailedError(f"there are {count} devices, yet {excess} gave {found}")
-    return "a count and indices agree"
+                raise CheckFailedError(
+                    f"there are {count} devices, but devices={excess} gave {found}"
+                )
+    return "a count and a list of indices give the same devices"
 
 
 def stats(subject: Subject) -> str:
@@ -111,7 +113,9 @@ def hook_order(subject: Subject) -> str:
             optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1),
         )
     order = list(dict.fromkeys(calls))
-    expect(order == [each for each in _ORDER if each in order], f"the hooks ran as {order}")
+    expect(
+        order == [each for each in _ORDER if each in order], f"the hooks ran in the order {order}"
+    )
     return ", ".join(order) or "it has no hooks for a run"
 
 
@@ -123,7 +127,7 @@ def pickling(subject: Subject) -> str:
         expect(_devices(twin, 1) == before, f"a copy made {moment} a run gives other devices")
         Engine(accelerator=twin.accelerator, devices=1).spawn(_touch)
         Engine(accelerator=backend.accelerator, devices=1).spawn(_touch)
-    return "a copy runs"
+    return "a pickled copy runs"
 
 
 def teardown(subject: Subject) -> str:
@@ -138,7 +142,7 @@ def teardown(subject: Subject) -> str:
         engine.spawn(fail)
     engine.spawn(_touch)
     engine.spawn(_touch)
-    return "it runs again after a failed run and after a good one"
+    return "it runs again after a failed run and after a successful one"
 
 
 def auto(subject: Subject) -> str:
@@ -154,7 +158,7 @@ def auto(subject: Subject) -> str:
     ):
         return 'accelerator="auto" picks it'
     if (priority := backend.priority()) is None:
-        raise NotApplicableError('accelerator="auto" never picks it: it states no auto_priority()')
+        raise NotApplicableError('accelerator="auto" never picks it: it has no auto_priority()')
     if (
         winner is None
         or priority > (winner.priority() or 0)
@@ -185,15 +189,17 @@ class _Recorded:
             setattr(self, name, getattr(backend.accelerator, name))
         for name, hook in attrs.asdict(backend.hooks, recurse=False).items():
             if hook is not None:
-                setattr(self, name, self._noting(name, hook, calls) if name in _ORDER else hook)
+                setattr(self, name, self._recording(name, hook, calls) if name in _ORDER else hook)
 
     def as_backend(self) -> Accelerator:
         assert isinstance(self, Accelerator)
         return self
 
     @staticmethod
-    def _noting(name: str, hook: Callable[..., object], calls: list[str]) -> Callable[..., object]:
-        def noted(*args: object) -> object:
+    def _recording(
+        name: str, hook: Callable[..., object], calls: list[str]
+    ) -> Callable[..., object]:
+        def recorded(*args: object) -> object:
             earlier = list(dict.fromkeys(calls))
             calls.append(name)
             try:
@@ -203,4 +209,4 @@ class _Recorded:
                     f"{name} raised {describe_error(error)}, when called after {earlier}"
                 ) from error
 
-        return noted
+        return recorded

@@ -146,7 +146,9 @@ def measure(
         "values differ"
     )
     if math.isfinite(error):
-        detail += f", by up to {error:.2g} of their size, and the tolerance is {tolerance:.2g}"
+        detail += (
+            f"; the largest relative error is {error:.2g}, and the tolerance is {tolerance:.2g}"
+        )
     return Difference(error, detail)
 
 

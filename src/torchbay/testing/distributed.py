@@ -55,7 +55,7 @@ def distinct_cards(subject: Subject) -> str:
             f"rank {rank} is on {card.device}, but its current device is {card.current}",
         )
     shown = ", ".join(str(each.device) for each in cards)
-    expect(len(set(cards)) == len(cards), f"the ranks share a card: their tensors are on {shown}")
+    expect(len(set(cards)) == len(cards), f"the ranks share a device: their tensors are on {shown}")
     return f"the ranks are on {shown}"
 
 
@@ -72,7 +72,7 @@ def strategies(subject: Subject) -> str:
         job = _Job(1, "", has_own_launcher=False)
     covered = (job.strategy, choose_strategy("auto", subject.backend(), 1).name)
     if not (names := [each for each in subject.strategies() if each not in covered]):
-        raise NotApplicableError("it claims no further strategy")
+        raise NotApplicableError("it claims no other strategy")
     details, problems, has_died = [], [], False
     for name in names:
         subject.tracker.step(f"a run with {name}")

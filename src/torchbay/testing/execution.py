@@ -1,4 +1,4 @@
-"""Running one check, in a child process that a crash or a hang may take with it."""
+"""Running one check in a child process, so that a crash or a hang ends only that process."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ from torchbay.testing.outcome import (
 )
 from torchbay.testing.subject import Subject
 from torchbay.testing.target import Target
-from torchbay.testing.tracker import Tracker, read_death
+from torchbay.testing.tracker import Tracker, read_crash
 
 #: The time that a child gets for its imports, which are no part of any check.
 _START_SECONDS = 300.0
@@ -54,20 +54,20 @@ class Executor:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._fatal: dict[str, Fault] = {}
         #: Why the checks have to run in this process, if they do.
-        self.why_here: str | None = None
+        self.why_in_process: str | None = None
         try:
             self._packed = pack("The backend", target.build)
         except MisconfigurationException:
-            self.why_here = "the backend does not pickle"
+            self.why_in_process = "the backend does not pickle"
         if os.name != "posix":
-            self.why_here = "a child process needs Linux or macOS"
+            self.why_in_process = "a child process needs Linux or macOS"
 
     def run(self, check: str) -> Outcome:
         self._folder = self._folder or tempfile.TemporaryDirectory(prefix="torchbay-")
         folder = Path(self._folder.name)
         request = _Request(check, self._tolerance, self._timeout, folder, dict(self._fatal))
-        if self.why_here or check_named(check).needs_registry:
-            return self._run_here(request)
+        if self.why_in_process or check_named(check).needs_registry:
+            return self._run_in_process(request)
         is_used = self._child is not None
         if (outcome := self._run_in_child(request)).needs_new_process and is_used:
             self._end_child()
@@ -80,7 +80,7 @@ class Executor:
             self._folder.cleanup()
             self._folder = None
 
-    def _run_here(self, request: _Request) -> Outcome:
+    def _run_in_process(self, request: _Request) -> Outcome:
         return _execute(request, lambda: self._target.build, self._target.registry)
 
     def _run_in_child(self, request: _Request) -> Outcome:
@@ -93,22 +93,22 @@ class Executor:
                 start = functools.partial(_start, self._target.imports, load)
                 kernels = self._child.call(start, timeout=limit)
                 if lacking := _vendor_kernels() - kernels:  # It would judge another device.
-                    self.why_here = f"a new process lacks its kernel for {min(lacking)}"
+                    self.why_in_process = f"a new process lacks its kernel for {min(lacking)}"
                     self._end_child()
-                    return self._run_here(request)
+                    return self._run_in_process(request)
             self._child.call(functools.partial(_preload, request.check), timeout=limit)
             limit = request.timeout
             return self._child.call(functools.partial(_execute, request, load), timeout=limit)
         except TimeoutError:
-            cause = f"hung for the time limit of {limit:g} s"
+            cause = f"exceeded the time limit of {limit:g} s"
         except WorkerError as error:
             said = str(error).partition("\n")[0].removeprefix("The worker of rank 0 ")
             cause = said.partition(". ")[0].rstrip(".").removesuffix(" before it returned")
         self._end_child()
-        death = read_death(request.folder, cause)
-        if death.fault.operator and not death.is_unusual:  # Or the models could never be judged.
-            self._fatal[death.fault.operator] = death.fault
-        return Outcome("failed", faults=(death.fault,))
+        crash = read_crash(request.folder, cause)
+        if crash.fault.operator and not crash.is_unusual:  # Or the models could never be judged.
+            self._fatal[crash.fault.operator] = crash.fault
+        return Outcome("failed", faults=(crash.fault,))
 
     def _end_child(self) -> None:
         if self._child:
@@ -170,7 +170,7 @@ def _outcome(check: str, subject: Subject) -> Outcome:
     except NotApplicableError as reason:
         return Outcome("skipped", str(reason))
     except ProcessInUseError as error:
-        return Outcome("skipped", f"it has to run alone. {error}", needs_new_process=True)
+        return Outcome("skipped", f"it needs its own process. {error}", needs_new_process=True)
     except OperatorError as error:
         return Outcome("failed", faults=error.faults)
     except NotImplementedError as error:

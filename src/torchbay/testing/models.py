@@ -78,7 +78,7 @@ def check(name: str, subject: Subject) -> str:
     ours, wanted = torch.tensor(losses[FULL]), torch.tensor(_train_on_host(name))
     gap = measure(ours, wanted, _LOSS_TOLERANCES * subject.tolerance)
     if gap and gap.error > rounded_tolerance(subject):
-        raise CheckFailedError(f"no kernel differs, yet the list of losses {gap.detail}")
+        raise CheckFailedError(f"no kernel differs, but the list of losses {gap.detail}")
     return f"{_STEPS} steps match in {', '.join(precisions)}"
 
 

@@ -53,7 +53,7 @@ def _opinfo_names() -> list[str]:
     if not is_installed("expecttest"):
         raise MisconfigurationException(
             "The full run uses torch's OpInfo samples, which need expecttest. "
-            "Install torchbay's extra `opinfo`."
+            "Install torchbay's 'opinfo' extra."
         )
     return opinfo_names()
 
@@ -89,7 +89,7 @@ def _read(path: str | os.PathLike[str], every: Collection[str], is_full: bool) -
     except (OSError, ValueError, TypeError) as error:
         raise MisconfigurationException(
             f"The expected failures cannot be read from {short_repr(path)} "
-            f"({describe_error(error)}). Give a UTF-8 text file with one check's name on a line."
+            f"({describe_error(error)}). Give a UTF-8 text file with one check on each line."
         ) from error
     names = []
     for number, line in enumerate(text.split("\n"), 1):
@@ -104,7 +104,7 @@ def _read(path: str | os.PathLike[str], every: Collection[str], is_full: bool) -
         if name not in every and (is_full or not name.startswith(opinfo.PREFIX)):
             raise MisconfigurationException(
                 f"{place} is not a check.{did_you_mean(name[:80], every)} Write one check's name "
-                "on a line, and start a comment with #."
+                "on each line, and start a comment with #."
             )
         names.append(name)
     return names

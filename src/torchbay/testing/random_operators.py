@@ -1,4 +1,4 @@
-"""Random operators, judged by their statistics. Runs are seeded, so a result does not flicker."""
+"""Random operators, judged by their statistics. Runs are seeded, so results are repeatable."""
 
 import math
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def _dropout(ones: Tensor) -> Tensor:
     dropped = torch.nn.functional.dropout(ones.requires_grad_(), 0.75)
     (gradient,) = torch.autograd.grad(dropped, ones, torch.ones_like(ones))
     is_same = torch.equal(gradient.cpu(), dropped.detach().cpu())
-    expect(is_same, "dropout(ones, 0.75) drops or scales its gradient unlike its result")
+    expect(is_same, "dropout(ones, 0.75) masks or scales its gradient and result differently")
     return dropped.detach()
 
 
@@ -121,7 +121,7 @@ def check(name: str, subject: Subject) -> str:
 
     # Under the comparison, so that a wrong kernel on the way is not taken for bad statistics.
     subject.compare(job)
-    return "its draws have the right range and shares, and are independent"
+    return "its draws have the right range and distribution, and are independent"
 
 
 def _judge(distribution: _Distribution, draws: Tensor, dtype: str) -> None:
@@ -129,14 +129,15 @@ def _judge(distribution: _Distribution, draws: Tensor, dtype: str) -> None:
     expect(
         low <= draws.min() and draws.max() <= high and draws.isfinite().all(),
         f"{call} drew from {draws.min():g} to {draws.max():g}, "
-        f"but only finite values from {low:g} to {high:g} are due",
+        f"but only finite values from {low:g} to {high:g} are expected",
     )
     shares = distribution.shares(torch.tensor(distribution.points, dtype=torch.float64))
     for point, share in zip(distribution.points, shares, strict=True):
         found = (draws <= point).double().mean()
         expect(
             abs(found - share) <= _MOST_DISTANCE,
-            f"{found:.1%} of the draws of {call} are at most {point:g}, where {share:.1%} are due",
+            f"{found:.1%} of the draws of {call} are at most {point:g}, "
+            f"but {share:.1%} are expected",
         )
     # At every distance at once, because a kernel may repeat its draws in each block.
     centred = (draws - draws.mean()) / draws.std()

@@ -9,9 +9,9 @@ import attrs
 class CheckResult:
     """The outcome of one check."""
 
-    #: The check.
+    #: The check's name.
     name: str
-    #: How it went.
+    #: Whether it passed, failed or was skipped.
     status: Literal["passed", "failed", "skipped"]
     #: What was seen, what went wrong, or why it was skipped.
     detail: str
@@ -19,7 +19,7 @@ class CheckResult:
     remedy: str = ""
     #: ``contract``, ``runtime``, ``operators``, ``models`` or ``distributed``.
     group: str = ""
-    #: A Python program that shows a failure again; otherwise empty.
+    #: A Python program that reproduces a failure; otherwise empty.
     reproduction: str = ""
     #: Whether the file of expected failures lists the check.
     is_expected_to_fail: bool = False
@@ -35,14 +35,14 @@ class Report:
 
     #: The backend's name.
     backend: str
-    #: In the order in which they ran.
+    #: The result of each check, in the order in which they ran.
     results: tuple[CheckResult, ...]
-    #: Sentences on what was covered, and on what the verdict does not say.
+    #: Sentences that say what was tested and what was not.
     notes: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
-        """Whether the hardware was there and no check failed, but for those expected to."""
+        """Whether the hardware was available and no check failed, except for expected failures."""
         statuses = {each.name: each.status for each in self.results if not _is_excused(each)}
         return statuses.get("availability") == "passed" and "failed" not in statuses.values()
 

@@ -27,11 +27,11 @@ def check_accelerator(
 
     They run in a child process, which imports the backend's module and that of its device.
 
-    :param tolerance: How far a float32 tensor may be from the CPU's, as a share of its size.
+    :param tolerance: The relative error allowed in a float32 result.
     :param only: Names of checks or of groups. The checks that those depend on run too.
-    :param timeout: The seconds that one check may take.
-    :param expected_failures: A file of checks that may fail: a name on a line, and ``#`` comments.
-    :param full: Whether to add torch's OpInfo samples, which needs the extra ``opinfo``.
+    :param timeout: The time limit of each check, in seconds.
+    :param expected_failures: A file of checks that may fail, one on each line, with ``#`` comments.
+    :param full: Whether to also run torch's OpInfo samples, which needs the ``opinfo`` extra.
     """
     options = Options.of(
         tolerance=tolerance,

@@ -31,7 +31,7 @@ def placement(subject: Subject) -> str:
                 tensor.is_cpu or worker.device.index in (None, tensor.device.index)
             )
             expect(is_there, f"a tensor sent to {worker.device} is on {tensor.device}")
-        expect(torch.equal(moved.cpu(), words), "a batch came back from the device changed")
+        expect(torch.equal(moved.cpu(), words), "a copy to the device and back changed a batch")
         return f"the model and the batches are on {worker.device}"
 
     return subject.run(job)
@@ -78,7 +78,7 @@ def copies(subject: Subject) -> str:
                 expect(dtype not in needed, said)
                 absent.append(type_name(dtype))
                 continue
-            _expect_same(there.cpu(), values, f"a {type_name(dtype)} copy there and back")
+            _expect_same(there.cpu(), values, f"a {type_name(dtype)} copy to the device and back")
         return "exact at each type's limits" + (f"; it refuses {', '.join(absent)}" * bool(absent))
 
     return subject.run(job)
@@ -104,7 +104,7 @@ def casts(subject: Subject) -> str:
             cast(values.to(dtype), torch.float32)
 
     subject.run(job)
-    return "they round as on the CPU"
+    return "casts round as on the CPU"
 
 
 def random_sequence(subject: Subject) -> str:
@@ -117,8 +117,8 @@ def random_sequence(subject: Subject) -> str:
     values = torch.cat(first)
     expect(len(set(values.tolist())) > 0.9 * len(values), "torch.rand repeats its earlier numbers")
     expect(all(map(torch.equal, first, again)), "two runs with one seed drew different numbers")
-    expect(not torch.equal(first[0], other[0]), "two runs with different seeds drew the same")
-    return "random numbers move on, and follow the seed"
+    expect(not torch.equal(first[0], other[0]), "two runs with different seeds drew equal numbers")
+    return "each draw gives new numbers, and the seed determines them"
 
 
 def random_state(subject: Subject) -> str:
@@ -130,11 +130,11 @@ def random_state(subject: Subject) -> str:
         again = _draw(worker)
         is_restored = torch.equal(first, again)
         is_reset = torch.equal(again, earlier) and not is_restored
-        how = "started again from the seed" if is_reset else "did not come back"
+        how = "started again from the seed" if is_reset else "were not repeated"
         expect(is_restored, f"after the random state was restored, the draws {how}")
 
     subject.run(job)
-    return "random numbers come back with their state"
+    return "restoring the random state repeats the draws"
 
 
 def memory(subject: Subject) -> str:

@@ -95,7 +95,7 @@ class Sample:
         if len(found) != len(expected):
             return f"it has {len(found)} results and gradients, where the CPU has {len(expected)}"
         for index, (tensor, wanted) in enumerate(zip(found, expected, strict=True)):
-            name = f"number {index} of its results and gradients"
+            name = f"item {index} of its results and gradients"
             if tensor is None and wanted is not None:
                 return f"{name} is missing"
             if tensor is not None and (gap := self.reference.difference(index, tensor, tolerance)):

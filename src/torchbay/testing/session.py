@@ -1,4 +1,4 @@
-"""One run of the kit: the order of the checks, and which of them is charged with each fault."""
+"""One run of the kit: the order of the checks, and which of them reports each fault."""
 
 import re
 import weakref
@@ -18,7 +18,7 @@ _MOST_NAMES = 20
 
 
 def _key(fault: Fault) -> str:
-    """A crash is news even in an operator that is known to give wrong values."""
+    """A crash is reported even in an operator that is known to give wrong values."""
     name = str(fault.operator)
     # Without the overload, because a check ends at its first crash and never reaches the others.
     return f"{name.rpartition('.')[0]} (fatal)" if fault.is_fatal else name
@@ -81,7 +81,7 @@ class Session:
             return self._result(check, "failed", detail, own[0])
         self._unjudged.append(check.name)
         causes = " and ".join(f"{fault.operator} (see {name})" for fault, name in charged.items())
-        return self._result(check, "skipped", f"it cannot be judged, because it uses {causes}")
+        return self._result(check, "skipped", f"it cannot be checked, because it uses {causes}")
 
     def _charge(self, check: str, faults: Sequence[Fault]) -> None:
         """Charge each operator to its own check if that finds it wrong too, or else to this one."""
@@ -135,15 +135,15 @@ class Session:
             yield "No operator was compared with the CPU."
         if coverage.roundings:
             formats = " or ".join(sorted(coverage.roundings))
-            yield f"The device multiplies float32 in {formats}, and was judged as such."
-        if self._executor.why_here:
-            yield f"The checks ran in the caller, with no time limit: {self._executor.why_here}."
+            yield f"The device multiplies float32 in {formats}, and the checks allowed for that."
+        if reason := self._executor.why_in_process:
+            yield f"The checks ran in this process, with no time limit: {reason}."
         if self._unjudged and self._results["availability"].status == "passed":
             names = ", ".join(self._unjudged[:_MOST_NAMES])
             more = " and others" * (len(self._unjudged) > _MOST_NAMES)
             yield (
-                f"{len(self._unjudged)} check(s) could not be judged because of another that did "
-                f"not pass, and may hide further faults: {names}{more}."
+                f"{len(self._unjudged)} check(s) were skipped because another did not pass, "
+                f"and may hide further faults: {names}{more}."
             )
         listed = [each for each in results if each.is_expected_to_fail]
         stale = [each.name for each in listed if each.status != "failed"]

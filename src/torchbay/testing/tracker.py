@@ -55,13 +55,13 @@ class Tracker:
 
 
 @attrs.frozen
-class Death:
+class Crash:
     fault: Fault
     #: Whether the inputs were of a kind that ordinary runs do not have, such as empty ones.
     is_unusual: bool
 
 
-def read_death(folder: Path, cause: str) -> Death:
+def read_crash(folder: Path, cause: str) -> Crash:
     """`cause` is to follow "the process"."""
     path = folder / "activity"
     data = path.read_bytes() if path.exists() else b""
@@ -70,7 +70,7 @@ def read_death(folder: Path, cause: str) -> Death:
     )
     where = (f" in {operator}" if operator else "") + (f", during {step}" if step else "")
     fault = Fault(operator or None, f"the process {cause}{where}", reproduction, is_fatal=True)
-    return Death(fault, bool(unusual))
+    return Crash(fault, bool(unusual))
 
 
 # torch's dispatch modes have no annotations, hence the ignores.

@@ -19,8 +19,8 @@ _SHAPE = '{"name": "...", "init_params": {...}}'
 def spec_from_config(config: object, spec_named: Callable[[str], Spec[T]]) -> Spec[T]:
     if not isinstance(config, Mapping):
         raise MisconfigurationException(
-            f"from_config({short_repr(config)}): a config is a mapping, {_SHAPE}. Parse a file "
-            "first, and pass the part that describes one object."
+            f"from_config({short_repr(config)}): a config must be a mapping, {_SHAPE}. Parse the "
+            "file first, and pass the part that describes one object."
         )
     problems = [
         f"{short_repr(key)} is not a key of a config."

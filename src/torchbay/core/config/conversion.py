@@ -181,7 +181,7 @@ def _to_mapping(value: object, hint: Hint) -> object:
     given = as_dict(value)
     converted = _dict_hook(*(get_args(hint) or (Any, Any)))(given, hint)
     if len(converted) < len(given):
-        raise invalid(value, "has two keys that mean the same")
+        raise invalid(value, "has two keys that are equal after conversion")
     cls = _class_of(hint)
     return converted if inspect.isabstract(cls) else cls(converted)
 

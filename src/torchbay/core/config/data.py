@@ -19,7 +19,7 @@ def plain_data(config: object) -> object:
         # YAML's anchors can make a short file cyclic, or stand for billions of values.
         if depth > DEEPEST or count > MOST_VALUES:
             rule = f"at most {DEEPEST} levels of nesting and {MOST_VALUES:,} values"
-            raise InvalidValueError(Problem(f"a config may have {rule}, and cannot hold itself."))
+            raise InvalidValueError(Problem(f"a config may have {rule}, and no cycles."))
         if isinstance(value, Mapping):
             return {key: copy(item, depth + 1) for key, item in value.items()}
         if isinstance(value, MutableSequence) and not isinstance(value, bytearray):
