@@ -16,6 +16,12 @@ from torchbay.core.registry import Registry
 from torchbay.engine.models import move_keeping_parameters
 from torchbay.errors import MisconfigurationException
 from torchbay.integrations.lightning.adapter import Adapter, Options
+from torchbay.integrations.lightning.mixins import (
+    BackendMixin,
+    DistributedMixin,
+    FsdpMixin,
+    build_strategy,
+)
 from torchbay.integrations.lightning.sharding import shard_for_lightning
 from torchbay.protocols import Accelerator
 from torchbay.selection.grammar import DevicesArgument
@@ -46,21 +52,13 @@ def fabric_kwargs(
         bridge = options.bridge
 
     first, count = options.bridge.devices[0], len(options.bridge.devices)
-    chosen: _Hooked
-    if options.strategy == "single":
-        chosen = _Single(first)
-    else:
-        chosen = _Ddp() if options.strategy == "ddp" else _Fsdp()
-    chosen.options = options
+    chosen: _Hooked = build_strategy(options, _Single, _Ddp, _Fsdp)
     if options.mixed:
         chosen.precision = MixedPrecision(options.mixed, first.type)
     return {"accelerator": TorchbayAccelerator(), "devices": count, "strategy": chosen}
 
 
-# Any, in two methods: the arguments go to Lightning unchanged.
-class _Hooked(Strategy):
-    options: Options
-
+class _Hooked(BackendMixin, Strategy):
     def _configure_launcher(self) -> None:
         self.options.require_precision(self.precision)
         super()._configure_launcher()
@@ -69,44 +67,25 @@ class _Hooked(Strategy):
         # Fabric's users build the optimizer first, so the parameters must stay the same objects.
         move_keeping_parameters(module, self.root_device)
 
+    # Any: the arguments go to Lightning unchanged.
     def backward(self, *args: Any, **kwargs: Any) -> None:
         super().backward(*args, **kwargs)
         self.options.bridge.mark_step()
-
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> object:
-        result = super().optimizer_step(*args, **kwargs)
-        self.options.bridge.mark_step()
-        return result
 
 
 class _Single(_Hooked, SingleDeviceStrategy):
     pass
 
 
-class _Ddp(_Hooked, DDPStrategy):
-    def _configure_launcher(self) -> None:
-        self.options.require_job(self.cluster_environment, self.num_nodes * self.num_processes)
-        super()._configure_launcher()
-
+class _Ddp(DistributedMixin, _Hooked, DDPStrategy):
     def _determine_ddp_device_ids(self) -> None:
-        """With ids, Lightning opens a stream on a device of another kind."""
-
-    def _get_process_group_backend(self) -> str:
-        return self.options.bridge.distributed_backend()
+        """Given ids, Lightning opens a CUDA stream, whatever the kind of device."""
 
 
-class _Fsdp(_Hooked, ModelParallelStrategy):
+class _Fsdp(FsdpMixin, _Hooked, ModelParallelStrategy):
     def __init__(self) -> None:
         super().__init__(self._shard, tensor_parallel_size=1, save_distributed_checkpoint=False)
         self._replaced = WeakTensorKeyDictionary()
-
-    def _configure_launcher(self) -> None:
-        self._data_parallel_size = self.num_nodes * self.num_processes
-        self.options.require_job(self.cluster_environment, self._data_parallel_size)
-        super()._configure_launcher()
-
-    def _get_process_group_backend(self) -> str:
-        return self.options.bridge.distributed_backend()
 
     def _shard(self, module: torch.nn.Module, mesh: DeviceMesh) -> torch.nn.Module:
         whole = dict(module.named_parameters())

@@ -22,6 +22,12 @@ from torchbay.core.registry import Registry
 from torchbay.engine.models import move_keeping_parameters, move_model
 from torchbay.errors import MisconfigurationException
 from torchbay.integrations.lightning.adapter import Adapter, Options
+from torchbay.integrations.lightning.mixins import (
+    BackendMixin,
+    DistributedMixin,
+    FsdpMixin,
+    build_strategy,
+)
 from torchbay.integrations.lightning.sharding import shard_for_lightning
 from torchbay.protocols import Accelerator
 from torchbay.selection.grammar import DevicesArgument
@@ -55,12 +61,7 @@ def trainer_kwargs(
         bridge = options.bridge
 
     first, count = options.bridge.devices[0], len(options.bridge.devices)
-    chosen: _Hooked
-    if options.strategy == "single":
-        chosen = _Single(first)
-    else:
-        chosen = _Ddp() if options.strategy == "ddp" else _Fsdp()
-    chosen.options = options
+    chosen: _Hooked = build_strategy(options, _Single, _Ddp, _Fsdp)
     if options.mixed:
         chosen.precision_plugin = MixedPrecision(options.mixed, first.type)
     return {"accelerator": TorchbayAccelerator(), "devices": count, "strategy": chosen}
@@ -100,9 +101,7 @@ def _has_inference_mode(trainer: pl.Trainer) -> bool:
     return True
 
 
-class _Hooked(Strategy):
-    options: Options
-
+class _Hooked(BackendMixin, Strategy):
     def _configure_launcher(self) -> None:
         self.options.require_precision(self.precision_plugin)
         super()._configure_launcher()
@@ -113,12 +112,6 @@ class _Hooked(Strategy):
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
         self.options.bridge.mark_step()
-
-    # Any: the arguments go to Lightning unchanged.
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> object:
-        result = super().optimizer_step(*args, **kwargs)
-        self.options.bridge.mark_step()
-        return result
 
     def teardown(self) -> None:
         # Lightning's own move back to the host would part tied weights.
@@ -131,29 +124,14 @@ class _Single(_Hooked, SingleDeviceStrategy):
     pass
 
 
-class _Ddp(_Hooked, DDPStrategy):
-    def _configure_launcher(self) -> None:
-        self.options.require_job(self.cluster_environment, self.num_nodes * self.num_processes)
-        super()._configure_launcher()
-
+class _Ddp(DistributedMixin, _Hooked, DDPStrategy):
     def determine_ddp_device_ids(self) -> None:
-        """With ids, Lightning opens a stream on a device of another kind."""
-
-    def _get_process_group_backend(self) -> str:
-        return self.options.bridge.distributed_backend()
+        """Given ids, Lightning opens a CUDA stream, whatever the kind of device."""
 
 
-class _Fsdp(_Hooked, ModelParallelStrategy):
+class _Fsdp(FsdpMixin, _Hooked, ModelParallelStrategy):
     def __init__(self) -> None:
         super().__init__(tensor_parallel_size=1, save_distributed_checkpoint=False)
-
-    def _configure_launcher(self) -> None:
-        self._data_parallel_size = self.num_nodes * self.num_processes
-        self.options.require_job(self.cluster_environment, self._data_parallel_size)
-        super()._configure_launcher()
-
-    def _get_process_group_backend(self) -> str:
-        return self.options.bridge.distributed_backend()
 
     def setup(self, trainer: pl.Trainer) -> None:
         """Unlike Lightning's own, this needs no ``configure_model``."""
