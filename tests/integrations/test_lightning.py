@@ -100,6 +100,25 @@ def test_mixed_precision_that_was_given_to_lightning_itself_is_refused(strategy)
         assert "would compute in float32" in said
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_fsdp_shards_the_weights_in_lightnings_true_precision():
+    import lightning
+
+    from tests.integrations.lightning_models import QUIET, Module
+    from torchbay.integrations.lightning import trainer_kwargs
+
+    arguments = trainer_kwargs("cpu", 1, strategy="fsdp")
+    trainer, dtypes = lightning.Trainer(**arguments, **QUIET, precision="bf16-true"), []
+    trainer.strategy.connect(Module())
+    trainer.strategy._device_mesh = mock.Mock()  # A real one needs a process group.
+    with mock.patch(
+        "torchbay.integrations.lightning.trainer.shard_for_lightning",
+        lambda module, *_: dtypes.extend(each.dtype for each in module.parameters()),
+    ):
+        trainer.strategy.setup(trainer)
+    assert set(dtypes) == {torch.bfloat16}
+
+
 @pytest.mark.parametrize(
     ("variables", "remedy"),
     [

@@ -142,6 +142,7 @@ class _Fsdp(FsdpMixin, _Hooked, ModelParallelStrategy):
                 "after training_step has returned. Use strategy='ddp', or Fabric."
             )
         trainer.accelerator.setup(trainer)
+        self.precision_plugin.convert_module(module)  # In place, as for "bf16-true".
         if not isinstance(module, FSDPModule):
             shard_for_lightning(module, self.root_device, self.device_mesh)
             # Lightning calls these in place of `forward`.
