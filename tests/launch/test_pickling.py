@@ -89,10 +89,10 @@ def test_bytes_go_once_and_a_write_stays_with_its_worker():
     assert arena_bytes([data, list(data.split(100)), data.numpy()]) == data.nbytes
     assert arena_bytes(data[:4]) == 16
     with open_arena() as arena:
-        parcel = pickling.pack("It", data, arena)
-        first, second = (pickling.load(parcel, arena.fileno()).values[0] for _ in range(2))
+        payload = pickling.pack("It", data, arena)
+        first, second = (pickling.load(payload, arena.fileno()).values[0] for _ in range(2))
     first += 1
-    assert (second.sum(), data.sum(), len(parcel.pickled) < 1000) == (0, 0, True)
+    assert (second.sum(), data.sum(), len(payload.pickled) < 1000) == (0, 0, True)
 
 
 def test_a_buffer_can_still_be_resized():
@@ -172,19 +172,19 @@ def test_a_notebooks_cell_keeps_its_lines(monkeypatch):
     source, name, cell = "def divide():\n    return 1 / 0\n", "<cell 3>", {"__name__": "__main__"}
     monkeypatch.setitem(linecache.cache, name, (1, None, source.splitlines(True), name))
     exec(compile(source, name, "exec"), cell)
-    parcel = pickling.pack("It", cell["divide"])
+    payload = pickling.pack("It", cell["divide"])
     del linecache.cache[name]
     with pytest.raises(ZeroDivisionError) as caught:
-        pickling.load(parcel).values[0]()
+        pickling.load(payload).values[0]()
     assert "return 1 / 0" in "".join(traceback.format_exception(caught.value))
 
 
 def test_a_module_without_a_file_goes_by_value(monkeypatch):
     monkeypatch.setitem(sys.modules, "made_up", module := types.ModuleType("made_up"))
     exec("def seven(): return 7", vars(module))
-    parcel = pickling.pack("It", module.seven)
+    payload = pickling.pack("It", module.seven)
     monkeypatch.delitem(sys.modules, "made_up")
-    assert pickling.load(parcel).values[0]() == 7
+    assert pickling.load(payload).values[0]() == 7
 
 
 def test_a_refusal_names_the_variable():

@@ -36,7 +36,9 @@ def set_accelerator(
     """
     request = Request.of(accelerator, devices, "32-true", registry, timeout)
     earlier = current_session()
-    if comm.is_initialized() and not (request.is_met and earlier and "deepspeed" in earlier.checks):
+    if comm.is_initialized() and not (
+        request.is_current and earlier and "deepspeed" in earlier.checks
+    ):
         raise MisconfigurationException(
             f"set_accelerator comes too late: DeepSpeed has started on "
             f"{get_accelerator().current_device_name()}. Call it before deepspeed.initialize and "

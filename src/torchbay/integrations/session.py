@@ -27,7 +27,7 @@ from torchbay.integrations.bridge import Bridge
 from torchbay.integrations.parameters import keep_parameters_on
 from torchbay.launch.clusters import detect_cluster
 from torchbay.launch.joining import export_variables, own_device
-from torchbay.launch.rendezvous import Meeting, meet
+from torchbay.launch.rendezvous import Rendezvous, wait_for_ranks
 from torchbay.selection.grammar import parse_request
 from torchbay.strategies.choice import choose_strategy
 
@@ -44,7 +44,7 @@ class Request:
     device: torch.device
     timeout: float
     #: ``None`` for a process on its own, or one that an earlier call has joined to its job.
-    meeting: Meeting | None
+    rendezvous: Rendezvous | None
     #: What tells backends apart: the instance or the `Spec` that was given, or else name and class.
     source: object
 
@@ -77,18 +77,18 @@ class Request:
         choose_strategy("ddp", bridge.backend, cluster.size)
         require_backend(bridge.backend, bridge.devices[0])
         if _current is not None and _current.is_connected:
-            meeting, local_rank = None, _current.group.local_rank
+            rendezvous, local_rank = None, _current.group.local_rank
         else:
-            meeting = meet(cluster, seconds)
-            local_rank = meeting.local_rank
-        return cls(bridge, own_device(bridge.devices, local_rank), seconds, meeting, source)
+            rendezvous = wait_for_ranks(cluster, seconds)
+            local_rank = rendezvous.local_rank
+        return cls(bridge, own_device(bridge.devices, local_rank), seconds, rendezvous, source)
 
     @property
     def world_size(self) -> int:
         return self.bridge.cluster.size if self.bridge.cluster else 1
 
     @property
-    def is_met(self) -> bool:
+    def is_current(self) -> bool:
         """Whether the current session is the one asked for."""
         if _current is None:
             return False
@@ -97,17 +97,17 @@ class Request:
     def start(self) -> Session:
         """Set up the backend, unless an earlier call has, and join the job."""
         global _current
-        cluster, meeting = self.bridge.cluster, self.meeting
-        if cluster and meeting:
-            export_variables(cluster, meeting)
-        if _current is None or not self.is_met:
+        cluster, rendezvous = self.bridge.cluster, self.rendezvous
+        if cluster and rendezvous:
+            export_variables(cluster, rendezvous)
+        if _current is None or not self.is_current:
             ending, _current = _current, None
             if ending is not None:
                 ending.close()
             _current = Session(self)
         if cluster and cluster.size > 1 and not _current.is_connected:
-            meeting = meeting or meet(cluster, self.timeout)
-            _current.connect(meeting.store, cluster.rank, meeting.local_rank, cluster.size)
+            rendezvous = rendezvous or wait_for_ranks(cluster, self.timeout)
+            _current.connect(rendezvous.store, cluster.rank, rendezvous.local_rank, cluster.size)
         return _current
 
 

@@ -51,7 +51,7 @@ class Child:
     #: Tells the caller of an error at once, ahead of any clean-up.
     report: Callable[[BaseException], None]
     #: To be called with the worker's device, once that is set up.
-    settle_on: "Callable[[torch.device], None]"
+    move_tensors_to: "Callable[[torch.device], None]"
 
 
 @attrs.frozen
@@ -107,7 +107,7 @@ def main(descriptor: int) -> None:
 
         relay = WorkerEnd(args.relay, Path(args.folder, f"relay-{args.rank}"))
         receiver = Receiver(relay, args.arena)
-        child = Child(args.rank, args.folder, report, receiver.settle_on)
+        child = Child(args.rank, args.folder, report, receiver.move_tensors_to)
         packed = parent.recv_bytes()
         while packed:
             task = receiver.unpack(pickle.loads(packed))

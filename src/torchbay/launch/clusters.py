@@ -19,7 +19,7 @@ _LOOPBACK = "127.0.0.1"
 # Below the ports that Linux hands out by itself.
 _PORTS = range(15000, 29000)
 _TASKS_PER_NODE = re.compile(r"(\d{1,9})(?:\(x(\d{1,9})\))?")
-_ALONE = "To run this process on its own, set RANK=0 and WORLD_SIZE=1."
+_TO_RUN_ALONE = "To run this process on its own, set RANK=0 and WORLD_SIZE=1."
 
 
 @attrs.frozen(kw_only=True)
@@ -58,7 +58,7 @@ class Cluster:
             wanted += [] if port and port < 2**16 else ["MASTER_PORT to a free port below 65536"]
             raise MisconfigurationException(
                 f"{self.launcher} started {self.size} processes, but they cannot find each other. "
-                f"In each of them, set {' and '.join(wanted)}. {_ALONE}"
+                f"In each of them, set {' and '.join(wanted)}. {_TO_RUN_ALONE}"
             )
         return host, port
 
@@ -68,9 +68,9 @@ class Cluster:
         names = [rank, local_rank, size, local_size]
         own, local, total, local_total = map(_number, names)
         if own is None or total is None or own >= total:
-            raise _nonsense(names)
+            raise _invalid_variables(names)
         if local_total is not None and not (local or 0) < local_total <= total:
-            raise _nonsense(names)
+            raise _invalid_variables(names)
         return cls(rank=own, size=total, local_rank=local, local_size=local_total)
 
 
@@ -167,7 +167,7 @@ def detect_cluster() -> Cluster | None:
         if (size := _number(name) or 0) > 1:
             raise MisconfigurationException(
                 f"{name}={size} says that this is one of several processes, but not how to join "
-                f"them. Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT in each. {_ALONE}"
+                f"them. Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT in each. {_TO_RUN_ALONE}"
             )
     return None
 
@@ -188,11 +188,11 @@ def _first(*names: str) -> str | None:
 def _number(name: str) -> int | None:
     text = os.environ.get(name, "").strip()
     if text and not (text.isdecimal() and len(text) < 12):
-        raise _nonsense([name])
+        raise _invalid_variables([name])
     return int(text) if text else None
 
 
-def _nonsense(names: list[str]) -> MisconfigurationException:
+def _invalid_variables(names: list[str]) -> MisconfigurationException:
     shown = ", ".join(f"{name}={os.environ[name][:40]!r}" for name in names if _has(name))
     return MisconfigurationException(
         f"{shown}: a job's variables must be whole numbers, with each rank below its size. "

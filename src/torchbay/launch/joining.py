@@ -16,7 +16,7 @@ from torchbay.distributed.groups import join, require_backend
 from torchbay.errors import MisconfigurationException
 from torchbay.launch.clusters import Cluster
 from torchbay.launch.config import LaunchConfig, Process
-from torchbay.launch.rendezvous import Meeting, meet
+from torchbay.launch.rendezvous import Rendezvous, wait_for_ranks
 from torchbay.launch.termination import Terminated
 from torchbay.selection.backend import Backend
 from torchbay.selection.grammar import parse_request
@@ -77,20 +77,21 @@ def own_device(devices: Sequence[torch.device], local_rank: int) -> torch.device
 def run_in_cluster(config: LaunchConfig, cluster: Cluster, task: Callable[[Process], R]) -> R:
     """Run `task` here, as this process's rank of the job."""
     require_backend(config.backend, config.devices[0])
-    meeting = meet(cluster, config.timeout)
-    device = own_device(config.devices, meeting.local_rank)
-    if meeting.local_size < len(config.devices):
+    rendezvous = wait_for_ranks(cluster, config.timeout)
+    device = own_device(config.devices, rendezvous.local_rank)
+    if rendezvous.local_size < len(config.devices):
         warn(
             f"This machine has {len(config.devices)} devices for the run, but the job has only "
-            f"{meeting.local_size} process(es) here, and each uses one. Start one for each device."
+            f"{rendezvous.local_size} process(es) here, and each uses one device. Start one "
+            "process for each device."
         )
     connect = functools.partial(
         join,
         config.backend,
         device,
-        meeting.store,
+        rendezvous.store,
         rank=cluster.rank,
-        local_rank=meeting.local_rank,
+        local_rank=rendezvous.local_rank,
         size=cluster.size,
         timeout=config.timeout,
     )
@@ -107,7 +108,7 @@ def run_in_cluster(config: LaunchConfig, cluster: Cluster, task: Callable[[Proce
         if isinstance(error, Exception) or is_exit:
             watchdog.start()
 
-    added = export_variables(cluster, meeting)
+    added = export_variables(cluster, rendezvous)
     try:
         return task(Process(device, connect, on_failure))
     finally:
@@ -116,13 +117,13 @@ def run_in_cluster(config: LaunchConfig, cluster: Cluster, task: Callable[[Proce
             os.environ.pop(name, None)
 
 
-def export_variables(cluster: Cluster, meeting: Meeting) -> list[str]:
+def export_variables(cluster: Cluster, rendezvous: Rendezvous) -> list[str]:
     """Add those of torchrun's variables that are absent. Vendors' code and DeepSpeed read them."""
     values: dict[str, object] = {
         "RANK": cluster.rank,
         "WORLD_SIZE": cluster.size,
-        "LOCAL_RANK": meeting.local_rank,
-        "LOCAL_WORLD_SIZE": meeting.local_size,
+        "LOCAL_RANK": rendezvous.local_rank,
+        "LOCAL_WORLD_SIZE": rendezvous.local_size,
     }
     with contextlib.suppress(MisconfigurationException):  # The script's own group needs none.
         values["MASTER_ADDR"], values["MASTER_PORT"] = cluster.address()

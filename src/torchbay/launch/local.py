@@ -41,11 +41,11 @@ def launch(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
 def process_of(child: Child, device: torch.device, connect: Callable[[], Group]) -> Process:
     """A worker that torchbay has started, whose device tensors move once its device is set up."""
 
-    def settle_and_connect() -> Group:
-        child.settle_on(device)
+    def move_and_connect() -> Group:
+        child.move_tensors_to(device)
         return connect()
 
-    return Process(device, settle_and_connect, child.report)
+    return Process(device, move_and_connect, child.report)
 
 
 def _run_rank(config: LaunchConfig, task: Callable[[Process], R], child: Child) -> R:

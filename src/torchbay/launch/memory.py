@@ -143,7 +143,7 @@ class Window:
     offset: int
 
 
-class Arrivals:
+class SpanReader:
     """The spans of a layout, in the process that reads the pickle."""
 
     def __init__(self, layout: Layout, arena: int | None) -> None:

@@ -21,7 +21,7 @@ import attrs
 
 from torchbay.core.messages import warn
 from torchbay.errors import MisconfigurationException
-from torchbay.launch.pickling import USE_TORCHRUN, Packer, Parcel, digest, pack
+from torchbay.launch.pickling import USE_TORCHRUN, Packer, Payload, digest, pack
 from torchbay.launch.references import ATOMS
 from torchbay.launch.sources import is_edited, is_own, namespace
 
@@ -103,7 +103,7 @@ def shared_with(packer: Packer, modules: Sequence[str]) -> dict[Variable, object
     kept = {module: _per_process_names(module) for module in {each.module for each in shared}}
     return {
         variable: value
-        for variable, value in _by_name_if_a_librarys(shared).items()
+        for variable, value in _library_objects_by_name(shared).items()
         if variable.name not in kept[variable.module] and not isinstance(value, _Imported)
     }
 
@@ -123,9 +123,9 @@ class Answers:
         self._keys = {id(value): key for key, value in enumerate(shared.values())}
         self._digests: dict[Variable, bytes] = {}
         self._checked: set[str] = set()
-        self._parcels: dict[tuple[Variable, ...], Parcel] = {}
+        self._payloads: dict[tuple[Variable, ...], Payload] = {}
 
-    def to(self, question: Question) -> Parcel:
+    def to(self, question: Question) -> Payload:
         changed: dict[Variable, object] = {}
         for module in question.modules:
             self._warn_if_edited(module)
@@ -137,9 +137,9 @@ class Answers:
             }
             kept = _per_process_names(module) if own else set()
             changed |= {each: value for each, value in own.items() if each.name not in kept}
-        if (key := tuple(changed)) not in self._parcels:
-            self._parcels[key] = self._pack(_by_name_if_a_librarys(changed))
-        return self._parcels[key]
+        if (key := tuple(changed)) not in self._payloads:
+            self._payloads[key] = self._pack(_library_objects_by_name(changed))
+        return self._payloads[key]
 
     def _warn_if_edited(self, module: str) -> None:
         if module not in self._checked and is_edited(module, (f for _, f in _functions(module))):
@@ -155,7 +155,7 @@ class Answers:
             self._digests[variable] = digest(value, self._keys)
         return self._digests[variable]
 
-    def _pack(self, changed: dict[Variable, object]) -> Parcel:
+    def _pack(self, changed: dict[Variable, object]) -> Payload:
         try:
             return pack("The modules' variables", changed, self._arena, self._keys)
         except MisconfigurationException:
@@ -194,7 +194,7 @@ def _imported(module: str, name: str) -> object:
     return getattr(importlib.import_module(module), name)
 
 
-def _by_name_if_a_librarys(changed: dict[Variable, object]) -> dict[Variable, object]:
+def _library_objects_by_name(changed: dict[Variable, object]) -> dict[Variable, object]:
     """After ``from os import environ``, a module must keep the worker's own."""
     wanted = {id(value) for value in changed.values() if _has_identity(value)}
     homes: dict[int, _Imported] = {}

@@ -134,7 +134,7 @@ class Printed:
     text: str
 
 
-class Outlet:
+class OutputSink:
     """The caller's side."""
 
     def __init__(self) -> None:

@@ -28,7 +28,7 @@ from torch import nn
 from torchbay.core.messages import describe_error
 from torchbay.errors import MisconfigurationException
 from torchbay.launch import references, rewrapping, tensors
-from torchbay.launch.memory import Arrivals, Layout, Spans
+from torchbay.launch.memory import Layout, SpanReader, Spans
 from torchbay.launch.sources import cannot_be_imported, namespace
 
 #: Why anything that cannot cross into a worker is no obstacle.
@@ -54,7 +54,7 @@ _CACHED_FUNCTION = type(functools.cache(print))
 
 
 @attrs.frozen
-class Parcel:
+class Payload:
     pickled: bytes
     layout: Layout
 
@@ -64,7 +64,7 @@ class Loaded:
     #: Any: only the sender knows what it sent.
     values: list[Any]
     #: The tensors that left a device.
-    strays: list[tensors.Stray]
+    offloaded: list[tensors.Offloaded]
 
 
 class Packer:
@@ -98,21 +98,21 @@ class Packer:
         """The ids of the objects that are part of what was added."""
         return self._pickler.memo.copy().keys()
 
-    def finish(self) -> Parcel:
+    def finish(self) -> Payload:
         self._pickler.dump(dict(self._pickler.classes))
-        return Parcel(self._stream.getvalue(), self._pickler.spans.write(self._arena))
+        return Payload(self._stream.getvalue(), self._pickler.spans.write(self._arena))
 
 
 def pack(
     what: str, value: object, arena: BinaryIO | None = None, keys: Mapping[int, int] | None = None
-) -> Parcel:
+) -> Payload:
     packer = Packer(what, arena, keys)
     packer.add(value)
     return packer.finish()
 
 
 def load(
-    parcel: Parcel, arena: int | None = None, look_up: Callable[[int], object] | None = None
+    payload: Payload, arena: int | None = None, look_up: Callable[[int], object] | None = None
 ) -> Loaded:
     """`arena` is the file's descriptor, and `look_up` gives the object for a key."""
 
@@ -120,16 +120,19 @@ def load(
         def persistent_load(self, key: int) -> object:
             return look_up and look_up(key)
 
-    stream, values = io.BytesIO(parcel.pickled), []
-    unpickler, unloading = Unpickler(stream), tensors.Unloading(Arrivals(parcel.layout, arena))
-    token = tensors.unloading.set(unloading)
+    stream, values = io.BytesIO(payload.pickled), []
+    unpickler, load_context = (
+        Unpickler(stream),
+        tensors.LoadContext(SpanReader(payload.layout, arena)),
+    )
+    token = tensors.load_context.set(load_context)
     try:
-        while stream.tell() < len(parcel.pickled):
+        while stream.tell() < len(payload.pickled):
             values.append(unpickler.load())
     finally:
-        tensors.unloading.reset(token)
+        tensors.load_context.reset(token)
     _received_classes.update({kind: key for key, kind in values.pop().items()})
-    return Loaded(values, unloading.strays)
+    return Loaded(values, load_context.offloaded)
 
 
 def digest(value: object, keys: Mapping[int, int] | None = None) -> bytes:

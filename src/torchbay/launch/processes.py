@@ -31,7 +31,7 @@ from torchbay.launch.child import Child, Failure, WorkerArgs
 from torchbay.launch.config import LaunchConfig
 from torchbay.launch.left_behind import warn_of_modes
 from torchbay.launch.memory import open_arena
-from torchbay.launch.output import Outlet
+from torchbay.launch.output import OutputSink
 from torchbay.launch.patches import Patches
 from torchbay.launch.relay import CallerEnd
 from torchbay.launch.sources import own_sources
@@ -49,7 +49,7 @@ _BOOTSTRAP = (
 _POLL_SECONDS = 0.05
 _SETTLE_SECONDS = 0.3
 _TEARDOWN_SECONDS = 2.0
-_DISMISSAL_SECONDS = 15.0
+_SHUTDOWN_SECONDS = 15.0
 _EXIT_SECONDS = 60.0
 
 
@@ -91,7 +91,7 @@ class Pool:
             )
         self._environments, self._imports, self._is_server = environments, imports, is_server
         self._workers: list[_Worker] = []
-        self._outlet = Outlet()
+        self._output = OutputSink()
         self._resources = contextlib.ExitStack()
         self._arena = self._resources.enter_context(open_arena())
         self._answers = module_state.Answers(self._arena, {})
@@ -113,18 +113,18 @@ class Pool:
                 # A server's first task makes the imports, after which its modules' patches exist.
                 patches = Patches.current([] if self._is_server else own_sources())
             contents = first, task, self._imports, patches
-            delivery, self._answers = arrival.prepare(what, *contents, self._arena)
+            message, self._answers = arrival.prepare(what, *contents, self._arena)
         except BaseException:
             for worker in self._workers if is_first else ():
                 worker.kill()  # It has nothing to clean up.
             raise
-        self._post(pickle.dumps(delivery))
+        self._post(pickle.dumps(message))
 
     def _post(self, packed: bytes) -> None:
         for worker in self._workers:
             if packed:
                 worker.result = None
-            with contextlib.suppress(ConnectionError):  # It has died, which `look` reports.
+            with contextlib.suppress(ConnectionError):  # It has died, which `poll_outcome` reports.
                 worker.channel.send_bytes(packed)
 
     def wait(self, should_stop: Callable[[], bool]) -> bool:
@@ -164,7 +164,7 @@ class Pool:
             try:
                 if self._is_server and not self._pending and not self._failures:
                     self._post(b"")  # No more tasks: it exits in good order.
-                    self.join(_DISMISSAL_SECONDS)
+                    self.join(_SHUTDOWN_SECONDS)
                 for worker in self._workers:
                     worker.process.send_signal(signal.SIGINT)
                 self.join(_TEARDOWN_SECONDS)
@@ -215,7 +215,7 @@ class Pool:
             channels = [each.channel for each in self._pending]
             multiprocessing.connection.wait([*relays, *channels], pause)
             for worker in self._pending:
-                worker.look()
+                worker.poll_outcome()
             self._serve()
         self._serve()
 
@@ -225,13 +225,13 @@ class Pool:
                 if isinstance(message, module_state.Question):
                     worker.relay.answer(self._answers.to(message))
                 else:
-                    self._outlet.show(message, worker.rank)
+                    self._output.show(message, worker.rank)
 
 
 class _Worker:
     def __init__(self, args: WorkerArgs, environment: Mapping[str, str], relay: CallerEnd) -> None:
         self.rank, self.relay = args.rank, relay
-        self.result: pickling.Parcel | None = None
+        self.result: pickling.Payload | None = None
         self.failure: Failure | None = None
         self.channel, theirs = multiprocessing.Pipe()
         with theirs:
@@ -246,14 +246,14 @@ class _Worker:
                 pass_fds=[theirs.fileno(), args.lifeline, args.relay, args.arena],
                 start_new_session=True,  # Its loader workers can then be ended with it.
             )
-        with contextlib.suppress(ConnectionError):  # It has died, which `look` reports.
+        with contextlib.suppress(ConnectionError):  # It has died, which `poll_outcome` reports.
             self.channel.send(args)
 
     @property
     def has_ended(self) -> bool:
         return self.process.poll() is not None
 
-    def look(self) -> None:
+    def poll_outcome(self) -> None:
         # The status matters too: the channel stays open while any child of the worker lives.
         has_ended = self.has_ended
         try:

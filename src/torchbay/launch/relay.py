@@ -27,12 +27,12 @@ class WorkerEnd:
 
     def tell(self, message: object) -> None:
         frame = _frame(message)
-        with self._turn():
+        with self._locked():
             self._socket.sendall(frame)
 
     def ask(self, message: object) -> object:
         frame = _frame(message)
-        with self._turn(), self._socket.makefile("rb") as answers:
+        with self._locked(), self._socket.makefile("rb") as answers:
             self._socket.sendall(frame)
             (size,) = _HEADER.unpack(answers.read(_HEADER.size))
             return pickle.loads(answers.read(size))
@@ -41,7 +41,7 @@ class WorkerEnd:
         self._thread_lock = threading.RLock()
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         if sys.platform == "win32":
             raise NotImplementedError("Workers are not started on Windows.")
         with self._thread_lock:

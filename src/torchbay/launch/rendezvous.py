@@ -19,33 +19,34 @@ from torchbay.errors import MisconfigurationException
 from torchbay.launch.clusters import Cluster
 
 #: Processes start at different speeds, and a run's `timeout` is meant for collectives.
-PATIENCE_SECONDS = 1800.0
+_JOIN_SECONDS = 1800.0
 _POLL_SECONDS = 0.005
 
 
 @attrs.frozen
-class Meeting:
+class Rendezvous:
     #: Holds no key of an earlier run or of an earlier attempt.
     store: dist.Store
     local_rank: int
     local_size: int
 
 
-def meet(cluster: Cluster, timeout: float) -> Meeting:
+def wait_for_ranks(cluster: Cluster, timeout: float) -> Rendezvous:
     """Wait for all ranks, and point gloo at the network over which they are reached."""
-    patience = max(timeout, PATIENCE_SECONDS)
+    seconds = max(timeout, _JOIN_SECONDS)
     if not dist.is_initialized():
         host, port = cluster.address()
-        shared = _store(host, port, cluster.rank == 0, patience)
+        shared = _store(host, port, cluster.rank == 0, seconds)
     else:
         host = os.environ.get("MASTER_ADDR") or cluster.default_host or ""
         shared = dist.distributed_c10d._get_default_store()  # noqa: SLF001 - a Python group has none
-    lobby = dist.PrefixStore(f"torchbay/{cluster.job_id}", shared)
-    card = json.dumps([socket.gethostname(), routes.resolve(host)])
+    job_store = dist.PrefixStore(f"torchbay/{cluster.job_id}", shared)
+    host_info = json.dumps([socket.gethostname(), routes.resolve(host)])
     try:
-        store = (_follow if cluster.rank else _lead)(lobby, cluster, card, patience)
-        store.wait(["cards"], datetime.timedelta(seconds=patience))
-        machines, masters = zip(*json.loads(store.get("cards")), strict=True)
+        join = _join_as_other_rank if cluster.rank else _join_as_rank_0
+        store = join(job_store, cluster, host_info, seconds)
+        store.wait(["hosts"], datetime.timedelta(seconds=seconds))
+        machines, masters = zip(*json.loads(store.get("hosts")), strict=True)
     except dist.DistError as error:
         raise MisconfigurationException(
             f"Rank {cluster.rank} lost rank 0 while the job's {cluster.size} processes were "
@@ -55,44 +56,48 @@ def meet(cluster: Cluster, timeout: float) -> Meeting:
     here = [rank for rank, machine in enumerate(machines) if machine == machines[cluster.rank]]
     local_rank = here.index(cluster.rank) if cluster.local_rank is None else cluster.local_rank
     local_size = cluster.local_size or max(len(here), local_rank + 1)
-    return Meeting(store, local_rank, local_size)
+    return Rendezvous(store, local_rank, local_size)
 
 
 # torchrun's store outlives a restart, and its count of restarts differs between machines. So each
 # rank asks under a name that is new, and rank 0 answers with a new prefix. Nobody reads the
 # answer to a question that a dead process left.
-def _lead(lobby: dist.Store, cluster: Cluster, card: str, patience: float) -> dist.Store:
-    prefix, deadline = uuid.uuid4().hex, time.monotonic() + patience
-    store = dist.PrefixStore(prefix, lobby)
-    store.set("card/0", card)
+def _join_as_rank_0(
+    job_store: dist.Store, cluster: Cluster, host_info: str, seconds: float
+) -> dist.Store:
+    prefix, deadline = uuid.uuid4().hex, time.monotonic() + seconds
+    store = dist.PrefixStore(prefix, job_store)
+    store.set("host/0", host_info)
     missing = list(range(1, cluster.size))
-    while missing := [rank for rank in missing if not store.check([f"card/{rank}"])]:
+    while missing := [rank for rank in missing if not store.check([f"host/{rank}"])]:
         if time.monotonic() > deadline:
             raise MisconfigurationException(
                 f"{len(missing)} of the job's {cluster.size} processes, first rank {missing[0]}, "
-                f"did not join within {patience:g} seconds. Each must start the same run, with "
+                f"did not join within {seconds:g} seconds. Each must start the same run, with "
                 "the same MASTER_ADDR and MASTER_PORT."
             )
         for question in (f"question/{rank}" for rank in missing):
-            if lobby.check([question]):
-                lobby.set(f"answer/{lobby.get(question).decode()}", prefix)
+            if job_store.check([question]):
+                job_store.set(f"answer/{job_store.get(question).decode()}", prefix)
         time.sleep(_POLL_SECONDS)
-    cards = [json.loads(store.get(f"card/{rank}")) for rank in range(cluster.size)]
-    store.set("cards", json.dumps(cards))
+    host_infos = [json.loads(store.get(f"host/{rank}")) for rank in range(cluster.size)]
+    store.set("hosts", json.dumps(host_infos))
     return store
 
 
-def _follow(lobby: dist.Store, cluster: Cluster, card: str, patience: float) -> dist.Store:
+def _join_as_other_rank(
+    job_store: dist.Store, cluster: Cluster, host_info: str, seconds: float
+) -> dist.Store:
     name = uuid.uuid4().hex
-    lobby.set(f"question/{cluster.rank}", name)
-    lobby.wait([f"answer/{name}"], datetime.timedelta(seconds=patience))
-    store = dist.PrefixStore(lobby.get(f"answer/{name}").decode(), lobby)
-    store.set(f"card/{cluster.rank}", card)
+    job_store.set(f"question/{cluster.rank}", name)
+    job_store.wait([f"answer/{name}"], datetime.timedelta(seconds=seconds))
+    store = dist.PrefixStore(job_store.get(f"answer/{name}").decode(), job_store)
+    store.set(f"host/{cluster.rank}", host_info)
     return store
 
 
 @functools.cache
-def _store(host: str, port: int, is_main: bool, patience: float) -> dist.Store:
+def _store(host: str, port: int, is_main: bool, seconds: float) -> dist.Store:
     is_server = is_main and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     listener = None
     # torch would listen on every interface. If the port is taken, it shares or reports that.
@@ -105,7 +110,7 @@ def _store(host: str, port: int, is_main: bool, patience: float) -> dist.Store:
             host,
             port,
             is_master=is_server,
-            timeout=datetime.timedelta(seconds=patience),
+            timeout=datetime.timedelta(seconds=seconds),
             wait_for_workers=False,
             multi_tenant=True,
             master_listen_fd=listener,

@@ -14,9 +14,9 @@ import attrs
 import numpy as np
 from torch import nn
 
-from torchbay.launch.pickling import Parcel, load
+from torchbay.launch.pickling import Payload, load
 from torchbay.launch.references import Step, attributes, extended, referents
-from torchbay.launch.tensors import land
+from torchbay.launch.tensors import restore_devices
 
 
 @attrs.frozen
@@ -47,18 +47,19 @@ class Lost:
 @attrs.frozen
 class Changes:
     links: list[Link]
-    parcel: Parcel
+    payload: Payload
     lost: list[Change]
 
     def apply(self, roots: Sequence[object]) -> list[Lost]:
         """In the caller."""
         parts = _Parts(tuple(roots), self.links)
-        loaded = load(self.parcel, look_up=parts.get)
+        loaded = load(self.payload, look_up=parts.get)
         changes: list[Change] = loaded.values[0]
         weights = (p for each in roots if isinstance(each, nn.Module) for p in each.parameters())
         if (weight := next(weights, None)) is not None:  # Tensors stay beside the model.
             home = weight.device
-            land([each for each in loaded.strays if each.origin.type == home.type], home)
+            of_its_kind = [each for each in loaded.offloaded if each.origin.type == home.type]
+            restore_devices(of_its_kind, home)
         targets = [parts.get(each.part) for each in changes]  # Before the steps lead elsewhere.
         missing = [each for each, target in zip(changes, targets, strict=True) if target is None]
         lost = [parts.describe(each) for each in (*self.lost, *missing)]

@@ -17,7 +17,7 @@ from torchbay.core.messages import warn
 from torchbay.distributed.dtensors import is_sharded
 from torchbay.errors import MisconfigurationException
 from torchbay.launch.file_maps import FileMap
-from torchbay.launch.memory import Arrivals, Spans
+from torchbay.launch.memory import SpanReader, Spans
 
 #: Any: pickle's own type for what a reducer returns.
 Reduced: TypeAlias = tuple[Any, ...]
@@ -28,7 +28,7 @@ _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 @attrs.frozen
-class Stray:
+class Offloaded:
     """A tensor that left a device, and is on the host for now."""
 
     tensor: Tensor
@@ -36,13 +36,13 @@ class Stray:
 
 
 @attrs.frozen
-class Unloading:
-    arrivals: Arrivals
-    strays: list[Stray] = attrs.field(factory=list)
+class LoadContext:
+    reader: SpanReader
+    offloaded: list[Offloaded] = attrs.field(factory=list)
 
 
 #: Set while a pickle is read.
-unloading: contextvars.ContextVar[Unloading] = contextvars.ContextVar("unloading")
+load_context: contextvars.ContextVar[LoadContext] = contextvars.ContextVar("load_context")
 
 
 def reduce_tensor(tensor: Tensor, spans: Spans, is_returning: bool) -> Reduced | None:
@@ -111,11 +111,11 @@ def reduce_mmap(mapped: mmap.mmap, spans: Spans) -> Reduced:
     return FileMap.open, (attrs.evolve(found.file, size=len(mapped)),)
 
 
-def land(strays: list[Stray], device: torch.device) -> None:
+def restore_devices(offloaded: list[Offloaded], device: torch.device) -> None:
     """Move the tensors in place: to `device` if it is of their kind, or else to where they were."""
-    while strays:
-        stray = strays.pop(0)
-        tensor, target = stray.tensor, device if stray.origin.type == device.type else stray.origin
+    while offloaded:
+        item = offloaded.pop(0)
+        tensor, target = item.tensor, device if item.origin.type == device.type else item.origin
         state, attributes = _autograd_state(tensor), dict(vars(tensor))
         moved = _tensor(type(tensor), tensor.detach().to(target), tensor.requires_grad, None)
         torch.utils.swap_tensors(tensor, moved)  # type: ignore[no-untyped-call]
@@ -149,7 +149,7 @@ def _tensor(
 ) -> Tensor:
     tensor = data if kind is Tensor else data.as_subclass(kind)
     if origin is not None:
-        unloading.get().strays.append(Stray(tensor, origin))
+        load_context.get().offloaded.append(Offloaded(tensor, origin))
     return tensor.requires_grad_(requires_grad)
 
 
@@ -167,7 +167,7 @@ def _empty(dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
 def _dense(
     span: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> Tensor:
-    storage, offset = unloading.get().arrivals.storage(span, dtype.itemsize)
+    storage, offset = load_context.get().reader.storage(span, dtype.itemsize)
     return _empty(dtype, (0,)).set_(storage, offset, shape, strides)
 
 
@@ -180,11 +180,11 @@ def _array(
     is_writeable: bool,
     memmap: dict[str, object] | None,
 ) -> Array:
-    arrivals = unloading.get().arrivals
-    window = arrivals.window(span)
+    reader = load_context.get().reader
+    window = reader.window(span)
     kind: type[Array] = np.ndarray if memmap is None else np.memmap
     array = np.ndarray.__new__(kind, shape, dtype, window.buffer, window.offset + lead, strides)
-    if memmap and arrivals.file(span):
+    if memmap and reader.file(span):
         vars(array).update(memmap, _mmap=window.buffer)  # Slices inherit from `_mmap`.
     elif memmap and memmap["mode"] in ("r+", "w+") and isinstance(window.buffer, mmap.mmap):
         warn(

@@ -25,7 +25,7 @@ def launch_spmd(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
 
         if not xr.is_spmd():
             if _XLAC._xla_get_spmd_config_is_locked():  # noqa: SLF001 - it has no public form
-                return _launch_spmd_apart(config, task)
+                return _launch_spmd_in_child(config, task)
             xr.use_spmd()
         if (found := xr.global_runtime_device_count()) != count:
             raise MisconfigurationException(
@@ -35,7 +35,7 @@ def launch_spmd(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
     return [task(Process(config.devices[0]))]
 
 
-def _launch_spmd_apart(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
+def _launch_spmd_in_child(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
     """torch_xla crashes if SPMD is turned on in a process that has computed without it."""
     if runtime() != "CPU":
         raise ProcessInUseError(
@@ -44,10 +44,10 @@ def _launch_spmd_apart(config: LaunchConfig, task: Callable[[Process], R]) -> li
         )
 
     def run(child: Child) -> list[R]:
-        def settled(process: Process) -> R:
+        def in_child(process: Process) -> R:
             return task(process_of(child, process.device, process.connect))
 
-        return launch_spmd(config, settled)
+        return launch_spmd(config, in_child)
 
     return run_processes(config, run, [{}])[0]
 

@@ -29,7 +29,7 @@ from torchbay.strategies.lockstep import Lockstep
 from torchbay.strategies.protocols import BackwardPass, OptimizerStep, StrategyContext
 from torchbay.strategies.single import SingleRuntime
 
-_OUT_OF_STEP = (
+_ORDER_MISMATCH = (
     "Under strategy='fsdp', the ranks ran different blocks of the model, or ran them in another "
     "order, so their weights cannot be gathered. Keep any branch on the data inside one block, "
     "with FSDP(wrap={ThatBlock}), or use strategy='ddp'."
@@ -44,7 +44,7 @@ class FSDPRuntime(SingleRuntime):
     ) -> None:
         self._context, self._wrap, self._replicas = context, wrap, replicas
         self._dtype = LOW_PRECISIONS.get(context.target.precision) if gathers_low else None
-        self._lockstep = Lockstep(context, _OUT_OF_STEP)
+        self._lockstep = Lockstep(context, _ORDER_MISMATCH)
         self._weights: dict[nn.Module, list[Weight]] = {}
         self._buffers: dict[nn.Module, BufferSync] = {}
         self._units = 0
@@ -75,11 +75,13 @@ class FSDPRuntime(SingleRuntime):
             unit.register_forward_hook(functools.partial(self._after_forward, self._units, weights))
             # The root too, or `model.parameters()` would give temporary copies after a forward.
             fully_shard(unit, mesh=self._mesh, mp_policy=policy, reshard_after_forward=True)
-            unit.register_forward_pre_hook(functools.partial(self._meet, self._units), prepend=True)
+            unit.register_forward_pre_hook(
+                functools.partial(self._check_order, self._units), prepend=True
+            )
             unit.register_forward_pre_hook(functools.partial(self._watch_gathered, weights))
             self._weights[model] += weights
         model.register_forward_hook(self._lockstep.check)
-        model.register_load_state_dict_pre_hook(_split_whole_weights)  # type: ignore[no-untyped-call]
+        model.register_load_state_dict_pre_hook(_shard_full_tensors)  # type: ignore[no-untyped-call]
         if callable(getattr(model, "generate", None)):
             register_fsdp_forward_method(model, "generate")
 
@@ -125,12 +127,12 @@ class FSDPRuntime(SingleRuntime):
         for model in step.models:
             self._buffers[model]()
 
-    def _meet(self, unit: int, *_: object) -> None:
+    def _check_order(self, unit: int, *_: object) -> None:
         self._lockstep.note_and_check_early(unit)
 
     def _watch_gathered(self, weights: list[Weight], *_: object) -> None:
         for weight in weights:
-            weight.require_data_kept()
+            weight.require_data_not_replaced()
             gathered = weight.module.get_parameter(weight.name)
             if gathered is not weight.gathered and gathered.requires_grad:
                 weight.gathered = gathered
@@ -164,7 +166,7 @@ class FSDPRuntime(SingleRuntime):
 
     def _before_backward(self, unit: int, weights: list[Weight], gradient: object) -> None:
         """FSDP sends only the gradients that exist, so ranks that branch need all to exist."""
-        self._meet(-unit)
+        self._check_order(-unit)
         for weight in weights:
             gathered = weight.gathered
             if gathered is not None and gathered.requires_grad and gathered.grad is None:
@@ -187,7 +189,7 @@ class FSDPRuntime(SingleRuntime):
 
 
 # Any: torch's hook is untyped.
-def _split_whole_weights(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _shard_full_tensors(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Let `load_state_dict` take what `Worker.state_dict` gives."""
     for name, parameter in model.named_parameters(prefix[:-1], remove_duplicate=False):
         if isinstance(value := state.get(name), Tensor) and not is_sharded(value):

@@ -34,14 +34,14 @@ class Weight:
 
     def take_sharded(self) -> None:
         self.sharded = self.module.get_parameter(self.name)
-        self.require_data_kept()
+        self.require_data_not_replaced()
         with trainable([self.sharded]):  # A penalty on the weights reaches the shard itself.
             self.sharded.register_hook(unserializable_hook(lambda _: self.note_use()))  # type: ignore[no-untyped-call]
 
     def note_use(self) -> None:
         self.is_used = True
 
-    def require_data_kept(self) -> None:
+    def require_data_not_replaced(self) -> None:
         """Assigning to a DTensor's `data` changes its storage, and silently not its values."""
         storage, local = self._data
         self._data = self.sharded.untyped_storage(), getattr(self.sharded, "_local_tensor", None)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchbay.distributed.groups import new_group
+from torchbay.distributed.routes import INTERFACE, LOOPBACK_INTERFACE
 from torchbay.errors import MisconfigurationException
 from torchbay.strategies.protocols import StrategyContext
 
@@ -30,12 +31,10 @@ def ensure_process_group(context: StrategyContext, cleanups: contextlib.ExitStac
             )
         named = getattr(context.target.accelerator, "distributed_backend", None)
         backend = named() if named else dist.get_default_backend_for_device(context.device)
-        _set_for_now(
-            "GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo", cleanups
-        )
+        _set_variable(INTERFACE, LOOPBACK_INTERFACE, cleanups)
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         cleanups.callback(dist.destroy_process_group)
-    _set_for_now("LOCAL_RANK", str(context.collectives.local_rank), cleanups)
+    _set_variable("LOCAL_RANK", str(context.collectives.local_rank), cleanups)
 
 
 # Any: DeepSpeed has no types, and its engine holds another class of optimizer at each stage.
@@ -127,7 +126,8 @@ def _is_relevant(record: logging.LogRecord) -> bool:
     return "Setting accelerator to CPU" not in said and "untested optimizer" not in said
 
 
-def _set_for_now(name: str, value: str, cleanups: contextlib.ExitStack) -> None:
+def _set_variable(name: str, value: str, cleanups: contextlib.ExitStack) -> None:
+    """Set it until the clean-up, unless it is set already."""
     if name not in os.environ:
         os.environ[name] = value
         cleanups.callback(os.environ.pop, name, None)

@@ -61,7 +61,7 @@ class PartitionedParameter(nn.Parameter):
             name = getattr(func.__self__, "__name__", "")
         if name not in _HARMLESS and any(map(_is_absent, tree_leaves((args, kwargs)))):
             caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
-            if not _is_machinery(caller, name):
+            if not _is_internal(caller, name):
                 raise MisconfigurationException(
                     "Under DeepSpeed(stage=3), a parameter is empty outside the model's forward "
                     f"pass, so {name} would be wrong. Call worker.state_dict(model) on every rank "
@@ -76,7 +76,7 @@ def _is_absent(value: object) -> bool:
     return status is not None and status.name == "NOT_AVAILABLE"
 
 
-def _is_machinery(caller: str, name: str) -> bool:
+def _is_internal(caller: str, name: str) -> bool:
     """DeepSpeed, torchbay, autograd and a state dict need no values from the empty tensor."""
     is_state_dict = caller == "torch.nn.modules.module" and name in ("detach", "shape", "copy_")
     return is_state_dict or caller.startswith(("deepspeed.", "torchbay.", "torch.autograd.graph"))

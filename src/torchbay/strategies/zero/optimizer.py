@@ -20,9 +20,9 @@ from torchbay.strategies.protocols import BackwardPass, StrategyContext
 from torchbay.strategies.zero.engine import rebuilt, require_elementwise, start_engine
 from torchbay.strategies.zero.guards import HiddenGradient, PartitionedParameter
 from torchbay.strategies.zero.partitions import Assembler, master_partitions
-from torchbay.strategies.zero.states import OptimizerState, show_whole_shapes
+from torchbay.strategies.zero.states import OptimizerState, add_state_dict_hooks
 
-_OUT_OF_STEP = (
+_ORDER_MISMATCH = (
     "Under strategy='deepspeed', the ranks used different parameters, or used them in another "
     "order, which ZeRO would mix up. For a model that branches on its data, use strategy='ddp'."
 )
@@ -43,7 +43,7 @@ class ZeroOptimizer:
         self._groups = self._trainable_groups()
         self._trained = [each for group in self._groups.values() for each in group]
         self._require_supported()
-        self._lockstep = Lockstep(context, _OUT_OF_STEP)
+        self._lockstep = Lockstep(context, _ORDER_MISMATCH)
         self._is_in_backward = self._is_filler = self._has_stepped = False
         self._used: set[Tensor] = set()
         #: For each parameter, what stands in for its gradient, and what ZeRO had left there.
@@ -69,7 +69,7 @@ class ZeroOptimizer:
         self._state = state = OptimizerState(optimizer, zero, self._masters, assemble)
         vars(optimizer).update(state_dict=state.get, load_state_dict=state.set)
         if stage == 3:
-            show_whole_shapes(model, zero, rank, assemble)
+            add_state_dict_hooks(model, zero, rank, assemble)
             self._watch_gathers()
 
     def take_over_step(self, after: Callable[[], None]) -> None:
@@ -98,7 +98,7 @@ class ZeroOptimizer:
                 "pass cannot add to them. Call optimizer.zero_grad() after each step."
             )
         if not self._has_stepped:
-            _require_kept(is_zeroed)
+            _require_not_zeroed(is_zeroed)
         # Beforehand where the graph shows it, because messages of unlike sizes fail unhelpfully.
         leaves = reachable_leaves(backward.loss)
         self._lockstep.note(*(id(each) in leaves for each in self._trained) if leaves else ())
@@ -117,7 +117,7 @@ class ZeroOptimizer:
                 "Under strategy='deepspeed', each step needs a backward pass of its own. Call "
                 "worker.backward(loss) first."
             )
-        _require_kept(self._unhide())
+        _require_not_zeroed(self._unhide())
         is_used = self._lockstep.check_and_merge([each in self._used for each in self._trained])
         if unused := [self._names[p] for p, u in zip(self._trained, is_used, strict=True) if not u]:
             raise MisconfigurationException(
@@ -131,7 +131,11 @@ class ZeroOptimizer:
             twin.update({**self.optimizer.param_groups[at], "params": twin["params"]})
         # ZeRO steps a copy of the weights, which would undo whatever was loaded or edited since.
         for parameter, place in self._masters.items():
-            own = place.partition.cut(parameter.detach()) if self._stage < 3 else _kept(parameter)
+            own = (
+                place.partition.cut(parameter.detach())
+                if self._stage < 3
+                else _local_partition(parameter)
+            )
             place.within(place.master).copy_(own[: place.partition.length])
         zero.clip_grad, self.max_norm = self.max_norm or 0.0, None
         self._engine.step()
@@ -208,7 +212,7 @@ class ZeroOptimizer:
         require_elementwise(self.optimizer)
 
 
-def _require_kept(is_zeroed: list[bool]) -> None:
+def _require_not_zeroed(is_zeroed: list[bool]) -> None:
     if any(is_zeroed):
         raise MisconfigurationException(
             "Under strategy='deepspeed', zero_grad() cannot discard a backward pass. Zero the "
@@ -217,6 +221,6 @@ def _require_kept(is_zeroed: list[bool]) -> None:
 
 
 # Any: DeepSpeed adds this attribute to the parameter.
-def _kept(parameter: Any) -> Tensor:
+def _local_partition(parameter: Any) -> Tensor:
     own: Tensor = parameter.ds_tensor.detach()
     return own

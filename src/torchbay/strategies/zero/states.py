@@ -101,7 +101,7 @@ def _copied(value: object) -> object:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-def show_whole_shapes(model: nn.Module, zero: Any, rank: int, assemble: Assembler) -> None:
+def add_state_dict_hooks(model: nn.Module, zero: Any, rank: int, assemble: Assembler) -> None:
     """At stage 3, make ``state_dict`` and ``load_state_dict`` work on the partitions."""
 
     def on_get(module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
