@@ -40,7 +40,7 @@ def test_one_process(runs):
 def test_random_state_that_only_hooks_give_is_saved_or_warned_of(runs):
     (found,) = runs[1]
     assert torch.equal(found["hooked state"], torch.tensor([7]))
-    assert "cannot reach the random numbers" in found["unreachable generator"]
+    assert "cannot save the random state" in found["unreachable generator"]
 
 
 def test_two_processes(runs):

@@ -162,7 +162,7 @@ def test_fsdp_clips_validates_saves_resumes_and_predicts(in_torchrun):
         inputs = list(loader(32, 4))[rank][0]
         torch.testing.assert_close(found["predicted"], model(inputs))
         assert "automatic_optimization" in found["manual"]
-        assert "cannot split the state" in found["stepped"]
+        assert "cannot shard the existing state" in found["stepped"]
 
 
 def evaluated(folder):

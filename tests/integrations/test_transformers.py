@@ -46,7 +46,7 @@ def test_evaluation_gathers_over_the_processes(runs, process):
 
 def test_calls_in_the_wrong_order_are_refused(process):
     assert "no backend yet" in process["too early"]
-    assert "training_kwargs comes too late" in process["late"]
+    assert "training_kwargs was called too late" in process["late"]
 
 
 def test_the_cpu_takes_its_own_path_and_a_missing_callback_is_warned_of(runs):

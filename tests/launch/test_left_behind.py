@@ -50,6 +50,6 @@ def test_a_librarys_plain_values_cross_and_other_patches_are_named(monkeypatch):
     with pytest.warns(UserWarning, match="torchrun") as heard:
         patches.apply()
     said = str(heard[0].message)
-    assert said.count("its own") == 4
+    assert said.count("the script's patch of") == 4
     assert all(name in said for name in ("functional.relu", "silu", "Linear.forward", "nn.Tanh"))
     assert (calendar.EPOCH, patches.modules) == (7, [__name__])

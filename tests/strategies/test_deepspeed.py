@@ -114,7 +114,7 @@ MISUSES = {
     "'2.weight'": lambda w, m, o: (backward(w, m[0]), w.step(o)),
     "not finite": lambda w, m, o: (backward(w, m, torch.nan), w.step(o)),
     "different parameters": lambda w, m, o: backward(w, m[2 * (w.rank % 2)]),
-    "frozen, thawed or added": lambda w, m, o: (m[0].requires_grad_(False), backward(w, m)),
+    "frozen, unfrozen or added": lambda w, m, o: (m[0].requires_grad_(False), backward(w, m)),
     "one optimizer": lambda w, m, o: w.prepare(mlp(), sgd),
     "the one optimizer": lambda w, m, o: sgd(m.parameters()).step(),
     "backward pass of its own": lambda w, m, o: o.step(),

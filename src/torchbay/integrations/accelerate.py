@@ -35,7 +35,8 @@ def accelerator_kwargs(
 ) -> AcceleratorKwargs:
     """For ``accelerate.Accelerator(**accelerator_kwargs("sota"))``. Arguments as for `Engine`.
 
-    This selects the process's device, joins its job and sets up Accelerate's shared state.
+    This selects the process's device, joins the distributed job, if there is one, and sets up
+    Accelerate's shared state.
     """
     request = Request.of(accelerator, devices, precision, registry, timeout)
     _expose_random_state(configure(request, "accelerator_kwargs"))
@@ -56,7 +57,7 @@ def _expose_random_state(session: Session) -> None:
         )
     elif module is None or not torch.equal(module.get_rng_state(), get_state(device)):
         warn(
-            f"Accelerate's save_state cannot reach the random numbers of the backend "
-            f"{backend.name!r}, so a resumed run would draw other dropout masks. On each process, "
-            "save the backend's get_rng_state(device) beside the checkpoint."
+            f"Accelerate's save_state cannot save the random state of the backend "
+            f"{backend.name!r}, so a resumed run would draw different dropout masks. On each "
+            "process, save the backend's get_rng_state(device) beside the checkpoint."
         )

@@ -36,7 +36,7 @@ def configure(request: Request, caller: str) -> Session:
         )
     if _exists() and (found := _mismatch(device, request.world_size)):
         raise MisconfigurationException(
-            f"{caller} comes too late: {found}. Call it before the first Accelerator, "
+            f"{caller} was called too late: {found}. Call it before the first Accelerator, "
             "PartialState or TrainingArguments of the process."
         )
 
@@ -67,14 +67,14 @@ def require_agreement(session: Session) -> None:
         raise MisconfigurationException(
             f"{found}. Each TrainingArguments resets that state, also one from "
             "dataclasses.replace, so make every one with **training_kwargs(...). Otherwise check "
-            "the ACCELERATE_ variables, and that this release of Accelerate is a tested one."
+            "the ACCELERATE_* environment variables, and that your version of Accelerate is tested."
         )
     kind = PartialState().distributed_type
     if kind == DistributedType.MULTI_CPU and parse_flag_from_env("ACCELERATE_USE_FSDP"):
         raise MisconfigurationException(
-            f"Accelerate would ignore FSDP on {session.device} and keep a whole model on each "
-            "process. Drop the plugin and ACCELERATE_USE_FSDP, or shard with DeepSpeed or with "
-            "torchbay's own Engine."
+            f"Accelerate would ignore FSDP on {session.device} and keep the full model on each "
+            "process. Remove the FSDP plugin and unset ACCELERATE_USE_FSDP. To shard the model, "
+            "use DeepSpeed or torchbay's own Engine."
         )
     is_placed = is_native(session) or "deepspeed" in session.checks
     if kind == DistributedType.DEEPSPEED and not is_placed:

@@ -31,8 +31,8 @@ def set_accelerator(
 ) -> torch.device:
     """Call this before ``deepspeed.initialize``. Arguments as for `Engine`.
 
-    It selects the process's device, which it returns, and joins its job. DeepSpeed's config sets
-    the precision.
+    It selects and returns the process's device, and joins the distributed job, if there is one.
+    DeepSpeed's config sets the precision.
     """
     request = Request.of(accelerator, devices, "32-true", registry, timeout)
     earlier = current_session()
@@ -40,12 +40,12 @@ def set_accelerator(
         request.is_current and earlier and "deepspeed" in earlier.checks
     ):
         raise MisconfigurationException(
-            f"set_accelerator comes too late: DeepSpeed has started on "
+            f"set_accelerator was called too late: DeepSpeed has started on "
             f"{get_accelerator().current_device_name()}. Call it before deepspeed.initialize and "
-            "deepspeed.init_distributed, and with one backend in a process."
+            "deepspeed.init_distributed, and use only one backend in a process."
         )
     session = request.start()
-    # Without these two, DeepSpeed looks for MPI or a cloud.
+    # Without these two, DeepSpeed tries to discover a job through MPI, Azure ML or SageMaker.
     session.require_process_group()
     os.environ["LOCAL_RANK"] = str(session.group.local_rank)
     deepspeed_adapter.install(session.bridge.backend.accelerator, session.device)
@@ -61,7 +61,7 @@ def _require_agreement(device: torch.device, world_size: int) -> None:
     if (found.type, found.index or 0, size) != (device.type, device.index or 0, world_size):
         raise MisconfigurationException(
             f"DeepSpeed is set up for {found} and {size} process(es), not for {device} and "
-            f"{world_size}. Let nothing else set its accelerator or make its process group."
+            f"{world_size}. Do not set its accelerator or create its process group elsewhere."
         )
 
 

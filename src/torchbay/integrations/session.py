@@ -69,8 +69,8 @@ class Request:
             if len(bridge.devices) > 1 and parse_request(devices).devices is not None:
                 count = len(bridge.devices)
                 raise MisconfigurationException(
-                    f"devices={short_repr(devices)} needs {count} processes, and this one is on "
-                    f"its own. Start the script with `torchrun --nproc-per-node={count}`, or ask "
+                    f"devices={short_repr(devices)} needs {count} processes, but only one was "
+                    f"started. Start the script with `torchrun --nproc-per-node={count}`, or ask "
                     "for one device."
                 )
             return cls(bridge, bridge.devices[0], seconds, None, source)
@@ -116,7 +116,7 @@ def _require_group_of(size: int) -> None:
         raise MisconfigurationException(
             f"torch.distributed has {dist.get_world_size()} process(es), but the environment "
             f"describes a job of {size}. Set RANK, LOCAL_RANK and WORLD_SIZE to match the group, "
-            "or let torchbay make the group."
+            "or let torchbay create the group."
         )
 
 

@@ -49,8 +49,8 @@ def training_kwargs(
 ) -> TrainingKwargs:
     """For ``TrainingArguments("out", **training_kwargs("sota"))``. Arguments as for `Engine`.
 
-    This selects the process's device, joins its job and sets up Accelerate's shared state. Give
-    the Trainer a `BackendCallback` as well.
+    This selects the process's device, joins the distributed job, if there is one, and sets up
+    Accelerate's shared state. Give the Trainer a `BackendCallback` as well.
     """
     if lacking := _lacking():
         raise unsupported("transformers", f"it has no {', '.join(lacking)}")
@@ -104,10 +104,10 @@ def _require_agreement(session: Session, args: TrainingArguments) -> None:
     count = args.world_size * max(args.n_gpu, 1)
     if not is_there or count != session.group.size:
         raise MisconfigurationException(
-            f"Transformers would train on {count} device(s), here on {args.device}, not on "
-            f"{session.group.size}, here on {session.device}. On one process it takes every GPU "
-            "that it sees, so hide the others or start the script with torchrun. Also make every "
-            "TrainingArguments with **training_kwargs(...), and do not change what that returns."
+            f"Transformers would train on {count} device(s), with this process on {args.device}, "
+            f"but you asked for {session.group.size}, with this process on {session.device}. A "
+            "single process uses every visible GPU, so hide the others or use torchrun. Also pass "
+            "**training_kwargs(...), unchanged, to every TrainingArguments."
         )
 
 
@@ -222,6 +222,6 @@ class BackendCallback(TrainerCallback):
             return own
         warn(
             f"The checkpoint has no random state for {session.group.size} {session.device.type} "
-            "device(s), so dropout will differ from a run that was never stopped."
+            "device(s), so dropout will differ from an uninterrupted run."
         )
         return None

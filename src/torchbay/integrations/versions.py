@@ -23,7 +23,7 @@ def importing(package: str) -> Iterator[None]:
     """Around a bridge's imports, so that a missing framework or name gets a remedy."""
     if not is_installed(package):
         raise ModuleNotFoundError(
-            f"This bridge needs the package {package!r}. Install torchbay's {package!r} extra.",
+            f"This module needs the package {package!r}. Install torchbay's {package!r} extra.",
             name=package,
         )
     try:

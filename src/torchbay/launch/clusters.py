@@ -166,8 +166,9 @@ def detect_cluster() -> Cluster | None:
     for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
         if (size := _number(name) or 0) > 1:
             raise MisconfigurationException(
-                f"{name}={size} says that this is one of several processes, but not how to join "
-                f"them. Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT in each. {_TO_RUN_ALONE}"
+                f"{name}={size} says that this is one of several processes, but its rank is "
+                "unknown. Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT in each process. "
+                f"{_TO_RUN_ALONE}"
             )
     return None
 
@@ -195,6 +196,6 @@ def _number(name: str) -> int | None:
 def _invalid_variables(names: list[str]) -> MisconfigurationException:
     shown = ", ".join(f"{name}={os.environ[name][:40]!r}" for name in names if _has(name))
     return MisconfigurationException(
-        f"{shown}: a job's variables must be whole numbers, with each rank below its size. "
-        "Start the job with torchrun, srun or mpirun, or unset them."
+        f"{shown}: these variables must be whole numbers, and each rank must be less than the "
+        "number of processes. Start the job with torchrun, srun or mpirun, or unset them."
     )

@@ -16,14 +16,14 @@ class LaunchConfig:
 
     #: This machine's devices.
     devices: Sequence[torch.device]
-    #: The seconds that a collective may wait.
+    #: How many seconds a collective may wait.
     timeout: float
     #: The backend, with its name and hooks.
     backend: Backend
     #: The job of torchrun, srun or mpirun that this process belongs to already, if any. It has
     #: this process's ``rank`` and the job's ``size``.
     cluster: Cluster | None
-    #: How long workers get to end after SIGTERM.
+    #: How many seconds the workers get to exit after SIGTERM.
     grace_seconds: float = 2.0
 
 
@@ -33,7 +33,7 @@ class Process:
 
     #: The device that it uses.
     device: torch.device
-    #: Joins the other processes. It is called once the backend has set the device up.
+    #: Connects to the other processes. It is called after the backend has set the device up.
     connect: Callable[[], Group] = SingleProcessGroup
-    #: Hears of an error before any clean-up, and so before a peer can notice it.
+    #: Is called with an error before any clean-up, and so before another rank can notice it.
     on_failure: Callable[[BaseException], None] | None = None

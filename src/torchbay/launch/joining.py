@@ -68,8 +68,8 @@ def own_device(devices: Sequence[torch.device], local_rank: int) -> torch.device
         return devices[0]
     if local_rank >= len(devices):
         raise MisconfigurationException(
-            f"This is process {local_rank} on its machine, which has {len(devices)} devices for "
-            "the run. Start one process for each device."
+            f"This process has local rank {local_rank}, but the run has only {len(devices)} "
+            "devices on this machine. Start one process for each device."
         )
     return devices[local_rank]
 

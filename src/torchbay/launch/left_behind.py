@@ -18,8 +18,9 @@ def warn_of_modes() -> None:
 def warn_of_left_behind(names: list[str]) -> None:
     if names:
         warn(
-            f"The workers do not have what the script has set up: {', '.join(names[:10])}"
-            f"{', and more' * (len(names) > 10)}. Do that inside the worker, {USE_TORCHRUN}."
+            f"The workers will run without {', '.join(names[:10])}"
+            f"{', and more' * (len(names) > 10)}, which cannot be sent to another process. Set "
+            f"these up inside the worker, {USE_TORCHRUN}."
         )
 
 

@@ -145,8 +145,8 @@ class Answers:
         if module not in self._checked and is_edited(module, (f for _, f in _functions(module))):
             warn(
                 f"The file of the module {module} was edited after the script imported it, so the "
-                "workers run its new code, and this process its old. Reload the module, or start "
-                "the script again."
+                "workers run the new code while this process runs the old code. Reload the "
+                "module, or start the script again."
             )
         self._checked.add(module)
 
@@ -160,13 +160,13 @@ class Answers:
             return pack("The modules' variables", changed, self._arena, self._keys)
         except MisconfigurationException:
             stuck = [each for each, value in changed.items() if not self._pickles(value)]
-        # A module crosses whole or not at all: a flag may say that its open file is ready.
+        # A module's changes are sent all or not at all: a flag may say that its open file is ready.
         modules = {each.module for each in stuck}
         left = [str(each) for each in changed if each.module in modules]
         warn(
             f"The script changed {', '.join(left[:10])}{', and more' * (len(left) > 10)}, but "
-            f"the workers see what a new import gives, because {stuck[0]} does not pickle. Set "
-            f"such values inside the worker, {USE_TORCHRUN}."
+            f"the workers will have the values of a fresh import, because {stuck[0]} cannot be "
+            f"pickled. Set such values inside the worker, {USE_TORCHRUN}."
         )
         rest = {each: value for each, value in changed.items() if each.module not in modules}
         return pack("The modules' variables", rest, self._arena, self._keys)

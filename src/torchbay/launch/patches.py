@@ -1,4 +1,4 @@
-"""What the script has changed in installed libraries. Plain values cross, and the rest is named."""
+"""What the script has changed in installed libraries. Plain values are sent; the rest warns."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Patches:
             importlib.import_module(variable.module)
             variable.set(value)
         missing = [each for each, wanted in self.digests.items() if _digest_here(each) != wanted]
-        warn_of_left_behind([f"its own {each}" for each in missing])
+        warn_of_left_behind([f"the script's patch of {each}" for each in missing])
 
 
 def _digest_here(variable: Variable) -> bytes | None:

@@ -1,4 +1,4 @@
-"""The pickler of a launch: cloudpickle's, and it keeps what that or torch would drop."""
+"""The launcher's pickler. It extends cloudpickle's to keep what that or torch would drop."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ from torchbay.launch import references, rewrapping, tensors
 from torchbay.launch.memory import Layout, SpanReader, Spans
 from torchbay.launch.sources import cannot_be_imported, namespace
 
-#: Why anything that cannot cross into a worker is no obstacle.
-USE_TORCHRUN = "or start the script with torchrun, which runs all of it on each rank"
+#: The remedy for anything that cannot be sent to a worker.
+USE_TORCHRUN = "or start the script with torchrun, which runs the whole script on each rank"
 
 # A class that went by value must come back as itself: cloudpickle would overwrite its methods
 # with copies, which no longer see the script's variables. The key is its id in the caller.
@@ -70,7 +70,7 @@ class Loaded:
 class Packer:
     """Pickles values that are read in turn. What they share stays shared.
 
-    :param what: Starts the message of a refusal.
+    :param what: The subject of the error message, if pickling fails.
     :param arena: Takes the bytes of tensors on their way to workers. Results have none.
     :param keys: By id, the objects that the reader has already, and its keys for them.
     """
@@ -90,8 +90,8 @@ class Packer:
             name = references.name_within(value, self._pickler.latest)
             raise MisconfigurationException(
                 f"{self._what} cannot be sent to another process"
-                f"{f' because of {name}' if name else ''} ({describe_error(error)[:300]}). Make "
-                f"generators, locks and open files inside the worker, {USE_TORCHRUN}."
+                f"{f' because of {name}' if name else ''} ({describe_error(error)[:300]}). "
+                f"Create generators, locks and open files inside the worker, {USE_TORCHRUN}."
             ) from error
 
     def ids(self) -> Set[int]:

@@ -1,7 +1,7 @@
 """Starting worker processes on this machine, and leaving none behind.
 
 They are new interpreters that never import the user's script, so no main guard is needed and a
-notebook works. torch's launchers import it again, and their workers outlive a killed parent.
+notebook works. torchrun runs the script again, and ``torch.multiprocessing.spawn`` imports it.
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ class Pool:
         if os.name != "posix":
             raise MisconfigurationException(
                 f"Starting {len(environments)} worker(s) needs Linux or macOS. "
-                "Use one device, or torchrun."
+                "Use one device, or start the script with torchrun."
             )
         self._environments, self._imports, self._is_server = environments, imports, is_server
         self._workers: list[_Worker] = []
@@ -147,7 +147,9 @@ class Pool:
             raise self._error()
         if late := [worker.rank for worker in self._pending]:
             logging.getLogger("torchbay").warning(
-                "The workers of rank %s are killed, %g seconds after SIGTERM.", late, grace
+                "Killing the workers of rank %s, which still run %g seconds after SIGTERM.",
+                late,
+                grace,
             )
         else:
             self.join(grace)

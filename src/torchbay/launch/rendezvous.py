@@ -49,8 +49,8 @@ def wait_for_ranks(cluster: Cluster, timeout: float) -> Rendezvous:
         machines, masters = zip(*json.loads(store.get("hosts")), strict=True)
     except dist.DistError as error:
         raise MisconfigurationException(
-            f"Rank {cluster.rank} lost rank 0 while the job's {cluster.size} processes were "
-            f"gathering ({error}). Look for an error in the output of rank 0."
+            f"Rank {cluster.rank} lost contact with rank 0 while it waited for the job's "
+            f"{cluster.size} processes ({error}). Look for an error in the output of rank 0."
         ) from error
     routes.choose_gloo_interface([each for each in masters if each])
     here = [rank for rank, machine in enumerate(machines) if machine == machines[cluster.rank]]
@@ -72,9 +72,9 @@ def _join_as_rank_0(
     while missing := [rank for rank in missing if not store.check([f"host/{rank}"])]:
         if time.monotonic() > deadline:
             raise MisconfigurationException(
-                f"{len(missing)} of the job's {cluster.size} processes, first rank {missing[0]}, "
-                f"did not join within {seconds:g} seconds. Each must start the same run, with "
-                "the same MASTER_ADDR and MASTER_PORT."
+                f"{len(missing)} of the job's {cluster.size} processes, including rank "
+                f"{missing[0]}, did not join within {seconds:g} seconds. Every process must start "
+                "the same run, with the same MASTER_ADDR and MASTER_PORT."
             )
         for question in (f"question/{rank}" for rank in missing):
             if job_store.check([question]):
@@ -117,6 +117,6 @@ def _store(host: str, port: int, is_main: bool, seconds: float) -> dist.Store:
         )
     except dist.DistError as error:
         raise MisconfigurationException(
-            f"The job's processes cannot meet at {host}:{port} ({error}). Set MASTER_ADDR to the "
-            "machine of rank 0, and MASTER_PORT to a port that is free there."
+            f"The job's processes cannot connect at {host}:{port} ({error}). Set MASTER_ADDR to "
+            "the machine of rank 0, and MASTER_PORT to a port that is free there."
         ) from error

@@ -34,7 +34,7 @@ class ChildProcess:
         ``TimeoutError``. The process and its descendants are then gone.
         """
         if self._is_closed:
-            raise ValueError("This ChildProcess has ended. Make another.")
+            raise ValueError("This ChildProcess is closed. Create a new one.")
         try:
             self._pool.send("The function", lambda child: function())
             deadline = time.monotonic() + timeout

@@ -1,4 +1,4 @@
-"""How tensors and arrays are pickled: with their hooks, and with their bytes kept apart."""
+"""How tensors and arrays are pickled: with their hooks, and with their bytes sent separately."""
 
 from __future__ import annotations
 
@@ -48,13 +48,13 @@ load_context: contextvars.ContextVar[LoadContext] = contextvars.ContextVar("load
 def reduce_tensor(tensor: Tensor, spans: Spans, is_returning: bool) -> Reduced | None:
     """``None`` leaves the tensor to torch."""
     if is_sharded(tensor):
-        raise TypeError("a sharded tensor is only a part; worker.state_dict gives the whole")
+        raise TypeError("a DTensor holds only one shard; worker.state_dict gives full tensors")
     kind = type(tensor)
     is_parameter = kind.__reduce_ex__ is nn.Parameter.__reduce_ex__
     if kind is not Tensor and not (is_parameter and type(tensor.data) is Tensor):
         return None
     if _was_freed(tensor):
-        raise TypeError("this tensor's memory was freed, as FSDP frees that of a gathered weight")
+        raise TypeError("this tensor's memory was freed, as happens to an FSDP weight after use")
     origin = None if tensor.is_cpu or tensor.is_meta else tensor.device
     if is_parameter or origin or tensor.requires_grad or vars(tensor):
         data = tensor.detach().cpu() if origin else tensor.detach()
@@ -134,7 +134,7 @@ def _was_freed(tensor: Tensor) -> bool:
 def _refuse_gradient(name: str, gradient: Tensor) -> NoReturn:
     raise MisconfigurationException(
         f"The backward pass reached a tensor {name} that the script computed before the run. Its "
-        "graph did not cross into the worker, so what it was computed from would get no gradient. "
+        "autograd graph was not sent to the worker, so its inputs would get no gradient. "
         "Compute it in the forward pass, detach it, or start the script with torchrun."
     )
 
@@ -189,7 +189,7 @@ def _array(
     elif memmap and memmap["mode"] in ("r+", "w+") and isinstance(window.buffer, mmap.mmap):
         warn(
             f"The np.memmap of {memmap['filename'] or 'a temporary file'} has no file that the "
-            "workers can open, so what they write to it stays with them. Keep the file on disk."
+            "workers can open, so the script will not see their writes. Keep the file on disk."
         )
     if not is_writeable:
         array.flags.writeable = False

@@ -29,8 +29,8 @@ def launch_spmd(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
             xr.use_spmd()
         if (found := xr.global_runtime_device_count()) != count:
             raise MisconfigurationException(
-                f"strategy='xla_spmd' was given {count} devices, but the runtime has {found}, and "
-                "it runs on all the devices of one machine. On a pod use strategy='xla_ddp'."
+                f"strategy='xla_spmd' was given {count} devices, but the runtime has {found}. It "
+                "must use all the devices of one machine. On a TPU pod, use strategy='xla_ddp'."
             )
     return [task(Process(config.devices[0]))]
 
@@ -39,7 +39,7 @@ def _launch_spmd_in_child(config: LaunchConfig, task: Callable[[Process], R]) ->
     """torch_xla crashes if SPMD is turned on in a process that has computed without it."""
     if runtime() != "CPU":
         raise ProcessInUseError(
-            "strategy='xla_spmd' cannot start in a process that holds the chips without SPMD. "
+            "strategy='xla_spmd' cannot start in a process that has used the chips without SPMD. "
             "Start a new process, or call torch_xla.runtime.use_spmd() before any other run."
         )
 
@@ -62,8 +62,8 @@ def launch_processes(config: LaunchConfig, task: Callable[[Process], R]) -> list
         )
     if len(config.devices) > 1 and runtime() == "TPU" and max(devices_per_chip()) > 1:
         raise MisconfigurationException(
-            "strategy='xla_ddp' needs one device for each process, but these chips have two, "
-            "whose threads would share one random state. Use strategy='xla_spmd'."
+            "strategy='xla_ddp' needs one device for each process, but each of these chips has "
+            "two, which would share one random state. Use strategy='xla_spmd'."
         )
     run = functools.partial(_run_rank, config, task)
     return run_processes(config, run, [{}] * len(config.devices))

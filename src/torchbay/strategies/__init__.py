@@ -1,4 +1,4 @@
-"""The ways in which devices share one model, and the Protocols for writing another."""
+"""The strategies for training on several devices, and the Protocols for writing your own."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -39,7 +39,7 @@ def has_streams(kind: str) -> bool:
 
 
 def choose_strategy(wanted: object, backend: Backend, devices: int) -> Choice:
-    """The strategy for that many devices. The backend has a say in the built-in ones only."""
+    """The strategy for that many devices. The backend can refuse only the built-in ones."""
     choice = None if _is_auto(wanted) else _given(wanted)
     supported = supported_strategies(backend)
     possible = [name for name in supported if devices == 1 or name != _SINGLE]

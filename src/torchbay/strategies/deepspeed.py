@@ -20,9 +20,9 @@ _SIGNS_OF_STAGE_3 = ("cannot pickle 'torch._C._distributed_c10d", "must be a mat
 class DeepSpeed:
     """DeepSpeed's ZeRO, for one model with one optimizer. It needs the extra ``deepspeed``."""
 
-    #: What is split among the devices: 1 the optimizer state, 2 also gradients, 3 also parameters.
+    #: Stage 1 shards the optimizer state, stage 2 also the gradients, and 3 also the parameters.
     stage: Literal[1, 2, 3] = 2
-    #: Whether the optimizer keeps its state, and steps, on the host.
+    #: Whether the optimizer's state is kept on the host, where the optimizer then steps.
     offload: bool = False
 
     def __attrs_post_init__(self) -> None:
@@ -54,9 +54,9 @@ class DeepSpeed:
         is_known = any(sign in str(error) for sign in _SIGNS_OF_STAGE_3)
         if self.stage == 3 and (is_known or (isinstance(error, AssertionError) and not error.args)):
             return (
-                "If DeepSpeed(stage=3) is the cause: it cannot copy the model, take a gradient "
-                "penalty, or reach a block twice through reentrant checkpointing. Use stage=2 for "
-                "those, or worker.state_dict(model) for a copy of the weights."
+                "DeepSpeed(stage=3) may be the cause. At that stage you cannot copy the model, use "
+                "a gradient penalty, or run a block twice under reentrant checkpointing. Use "
+                "stage=2 for those, or worker.state_dict(model) for a copy of the weights."
             )
         return None
 

@@ -23,13 +23,13 @@ _HINTS = {
 
 @attrs.frozen(kw_only=True)
 class FSDP:
-    """Parameters, gradients and optimizer state split among the devices, by torch's FSDP2."""
+    """Shards the parameters, gradients and optimizer state across devices, with torch's FSDP2."""
 
-    #: The modules that are gathered one at a time: their classes, or a predicate. By default they
-    #: are the blocks in any ``ModuleList``, ``ModuleDict`` or ``Sequential``.
+    #: The blocks, which are all-gathered one at a time: a set of classes, or a predicate. The
+    #: default is the members of a ``ModuleList``, ``ModuleDict`` or ``Sequential`` with submodules.
     wrap: Wrap | None = attrs.field(default=None, hash=False)
     #: How many copies of the model the devices hold together. Above 1 this is HSDP: neighbouring
-    #: ranks share one copy, and only gradients cross between the copies.
+    #: ranks share one copy, and only gradients are sent between the copies.
     replicas: int = 1
     #: Under mixed precision, whether weights are gathered in the 16-bit type. Gradients are
     #: averaged in float32 either way.
@@ -45,16 +45,16 @@ class FSDP:
             is_valid = wrap is None or (callable(wrap) and not isinstance(wrap, type | nn.Module))
         if not is_valid:
             raise MisconfigurationException(
-                f"wrap={short_repr(wrap)}: this must be a set of module classes, or a function of "
-                "a module. Write, for example, wrap={Block}."
+                f"wrap={short_repr(wrap)}: this must be a set of module classes, or a function "
+                "that takes a module and returns a bool. Write, for example, wrap={Block}."
             )
 
     def check_target(self, target: StrategyTarget) -> None:
         kind = target.devices[0].type
         if target.world_size > 1 and not has_streams(kind):
             raise MisconfigurationException(
-                f"strategy='fsdp' needs streams, and torch has none for {kind} devices. "
-                "Use strategy='ddp'."
+                f"strategy='fsdp' needs streams, but torch has no Stream class for {kind} "
+                "devices. Use strategy='ddp'."
             )
         if target.world_size > 1 and target.world_size % self.replicas:
             raise MisconfigurationException(
@@ -81,8 +81,8 @@ class FSDP:
             )
         cause = next((cause for sign, cause in _HINTS.items() if sign in str(error)), None)
         return cause and (
-            f"Under strategy='fsdp', {cause}. Call the model itself or its generate method; "
-            "torch.distributed.fsdp.register_fsdp_forward_method adds another. For a copy or an "
-            "average of the weights, call worker.state_dict(model) on every rank. A gradient "
+            f"Under strategy='fsdp', {cause}. Call the model itself or its generate method, or "
+            "register another method with torch.distributed.fsdp.register_fsdp_forward_method. To "
+            "copy or average the weights, call worker.state_dict(model) on every rank. A gradient "
             "penalty needs strategy='ddp'."
         )

@@ -30,14 +30,14 @@ from torchbay.strategies.protocols import BackwardPass, OptimizerStep, StrategyC
 from torchbay.strategies.single import SingleRuntime
 
 _ORDER_MISMATCH = (
-    "Under strategy='fsdp', the ranks ran different blocks of the model, or ran them in another "
-    "order, so their weights cannot be gathered. Keep any branch on the data inside one block, "
-    "with FSDP(wrap={ThatBlock}), or use strategy='ddp'."
+    "Under strategy='fsdp', the ranks ran different blocks of the model, or ran them in a "
+    "different order, so the weights cannot be gathered. Keep data-dependent branches inside one "
+    "block, with FSDP(wrap={ThatBlock}), or use strategy='ddp'."
 )
 
 
 class FSDPRuntime(SingleRuntime):
-    """`no_sync` does nothing: holding gradients back would keep them whole."""
+    """`no_sync` does nothing: skipping the reduce-scatter would keep full gradients in memory."""
 
     def __init__(
         self, context: StrategyContext, wrap: Wrap | None, replicas: int, gathers_low: bool
@@ -60,7 +60,7 @@ class FSDPRuntime(SingleRuntime):
         if self._wrap and len(units) == 1 and not self._weights:
             warn(
                 f"wrap={short_repr(self._wrap)} matches no part of the {type(model).__name__} "
-                "that can be sharded alone, so every forward pass gathers all of it."
+                "that can be sharded on its own, so every forward pass gathers the whole model."
             )
         policy = MixedPrecisionPolicy()
         if self._dtype:
@@ -88,8 +88,8 @@ class FSDPRuntime(SingleRuntime):
     def prepare(self, model: nn.Module) -> None:
         if added := [name for name, each in model.named_parameters() if not is_sharded(each)]:
             raise MisconfigurationException(
-                f"strategy='fsdp' cannot take on the parameters {added[:5]}, which were added "
-                "after prepare. Build the whole model first, or prepare the new part apart."
+                f"strategy='fsdp' cannot shard the parameters {added[:5]}, which were added after "
+                "prepare. Build the whole model first, or prepare the new module separately."
             )
         for weight in self._weights[model]:
             weight.take_sharded()

@@ -22,7 +22,7 @@ def units_of(model: nn.Module, wrap: Wrap | None = None) -> list[nn.Module]:
     """The modules to shard, inner ones first and the model itself last."""
     if scalars := [name for name, each in model.named_parameters() if each.ndim == 0]:
         raise MisconfigurationException(
-            f"strategy='fsdp' cannot split the parameters {scalars[:5]}, which have no dimension. "
+            f"strategy='fsdp' cannot shard the parameters {scalars[:5]}, which are scalars. "
             "Give them the shape (1,), or use strategy='ddp'."
         )
     if wrap is None:

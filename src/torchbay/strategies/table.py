@@ -1,4 +1,4 @@
-"""The registry of strategies. What ships is listed by import path, so that it loads no torch."""
+"""The registry of strategies. The built-in ones are listed by path, so this imports no torch."""
 
 from torchbay.core.registry import Registry
 from torchbay.strategies.protocols import Strategy
@@ -8,8 +8,8 @@ _HERE = "torchbay.strategies"
 #: Name to import path and description.
 BUILT_IN = {
     "single": (f"{_HERE}.single:Single", "One device, in the calling process"),
-    "ddp": (f"{_HERE}.ddp:DDP", "A whole model on each device, on torch's DDP"),
-    "fsdp": (f"{_HERE}.fsdp:FSDP", "A model split among the devices, on torch's FSDP2"),
+    "ddp": (f"{_HERE}.ddp:DDP", "A full copy of the model on each device, with torch's DDP"),
+    "fsdp": (f"{_HERE}.fsdp:FSDP", "A model sharded across the devices, with torch's FSDP2"),
     "deepspeed": (f"{_HERE}.deepspeed:DeepSpeed", "DeepSpeed's ZeRO, at stage 2"),
     "xla_spmd": (f"{_HERE}.xla:XlaSPMD", "One process for all XLA devices of a machine"),
     "xla_ddp": (f"{_HERE}.xla:XlaDDP", "One process for each XLA device"),

@@ -22,7 +22,7 @@ B = TypeVar("B")
 
 @attrs.frozen
 class XlaSPMD:
-    """One process. Each batch is split over the devices, and the compiler does the rest."""
+    """One process shards each batch across the devices, and XLA's compiler partitions the step."""
 
     def launch(self, config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
         return launch_spmd(config, task)

@@ -1,7 +1,7 @@
 """Any registered backend inside Lightning's ``Trainer`` and ``Fabric``.
 
-Left alone, Lightning trains a custom accelerator on the CPU and autocasts for another device. So
-these functions give it an explicit strategy and precision plugin too.
+Given only a custom accelerator with one device, Lightning trains on the CPU, and it always
+autocasts for CUDA. These functions therefore also give it a strategy and a precision plugin.
 """
 
 from torchbay.integrations.versions import importing

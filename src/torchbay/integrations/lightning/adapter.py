@@ -70,7 +70,7 @@ class Options:
         return "16-mixed" if self.bridge.precision == "16-mixed" else "bf16-mixed"
 
     def require_precision(self, plugin: object) -> None:
-        """Given `precision` itself, Lightning autocasts for CUDA on any device not its own."""
+        """If it is given `precision` itself, Lightning autocasts for CUDA with any of ours."""
         kind = self.bridge.devices[0].type
         if not isinstance(plugin, MixedPrecision | FabricMixedPrecision):
             return
@@ -90,8 +90,8 @@ class Options:
         if starts_more or world_size < cluster.size:
             raise MisconfigurationException(
                 f"This is one of the {cluster.size} processes of a job, but Lightning would "
-                f"{'start' if starts_more else 'use'} {world_size} of its own. On several machines "
-                "pass it num_nodes. Under mpirun, install mpi4py."
+                f"{'start' if starts_more else 'use'} {world_size} instead. On several machines, "
+                "pass num_nodes to Lightning. Under mpirun, install mpi4py."
             )
 
 

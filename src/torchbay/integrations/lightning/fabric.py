@@ -100,8 +100,9 @@ class _Fsdp(FsdpMixin, _Hooked, ModelParallelStrategy):
         shards = dict(self._replaced)
         if any(each in shards for each in optimizer.state):
             raise MisconfigurationException(
-                f"strategy='fsdp' cannot split the state that this {type(optimizer).__name__} has "
-                "already. Build it after fabric.setup_module, and pass it to setup_optimizers."
+                f"strategy='fsdp' cannot shard the existing state of this "
+                f"{type(optimizer).__name__}. Build the optimizer after fabric.setup_module, and "
+                "pass it to setup_optimizers."
             )
         for group in optimizer.param_groups:
             group["params"] = [shards.get(each, each) for each in group["params"]]

@@ -114,7 +114,7 @@ class _Hooked(BackendMixin, Strategy):
         self.options.bridge.mark_step()
 
     def teardown(self) -> None:
-        # Lightning's own move back to the host would part tied weights.
+        # Lightning's own move back to the host would untie tied weights.
         if self.lightning_module is not None and not isinstance(self.lightning_module, FSDPModule):
             move_model(self.lightning_module, torch.device("cpu"))
         super().teardown()

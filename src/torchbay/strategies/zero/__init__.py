@@ -1,1 +1,1 @@
-"""The ``deepspeed`` strategy at work. Only a worker imports this."""
+"""The runtime of the ``deepspeed`` strategy. Only a worker imports this."""

@@ -22,7 +22,7 @@ _BUCKET_ELEMENTS = 10**7
 
 
 def ensure_process_group(context: StrategyContext, cleanups: contextlib.ExitStack) -> None:
-    """Without one, DeepSpeed would look for MPI and for a cloud."""
+    """Without one, DeepSpeed would try to discover a job through MPI, Azure ML or SageMaker."""
     if context.collectives.distributed_backend is None:
         if dist.is_initialized():
             raise MisconfigurationException(
@@ -95,10 +95,10 @@ def rebuilt(optimizer: Optimizer, groups: Sequence[Mapping[str, object]]) -> Opt
 
 
 def require_elementwise(optimizer: Optimizer) -> None:
-    """ZeRO steps flat slices of the weights, so try whether the optimizer minds the shapes."""
+    """ZeRO steps flat slices of the weights, so test that the update does not depend on shapes."""
     problem = (
-        f"strategy='deepspeed' steps flat slices of the weights, and {type(optimizer).__name__} "
-        "does not treat each element alone. Use one such as AdamW, or strategy='fsdp'."
+        f"strategy='deepspeed' updates flat slices of the weights, but {type(optimizer).__name__} "
+        "does not work element-wise. Use an optimizer such as AdamW, or strategy='fsdp'."
     )
     values = torch.linspace(-2, 3, 24, device="cpu")
 

@@ -40,8 +40,8 @@ class HiddenGradient(Tensor):
                 each.is_zeroed = True
             return args[0] if isinstance(args[0], Tensor) else None
         raise MisconfigurationException(
-            "Under strategy='deepspeed', a parameter's gradient is split among the ranks and "
-            "cannot be used. To clip it, or to get its norm, call worker.step(optimizer, "
+            "Under strategy='deepspeed', a parameter's gradient is sharded across the ranks and "
+            "cannot be read. To clip it, or to get its norm, call worker.step(optimizer, "
             "max_norm=...). For anything else, use strategy='fsdp'."
         )
 
@@ -65,7 +65,7 @@ class PartitionedParameter(nn.Parameter):
                 raise MisconfigurationException(
                     "Under DeepSpeed(stage=3), a parameter is empty outside the model's forward "
                     f"pass, so {name} would be wrong. Call worker.state_dict(model) on every rank "
-                    "for the whole weights, or use stage=2."
+                    "to get the full weights, or use stage=2."
                 )
         with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
             return func(*args, **(kwargs or {}))

@@ -23,8 +23,9 @@ from torchbay.strategies.zero.partitions import Assembler, master_partitions
 from torchbay.strategies.zero.states import OptimizerState, add_state_dict_hooks
 
 _ORDER_MISMATCH = (
-    "Under strategy='deepspeed', the ranks used different parameters, or used them in another "
-    "order, which ZeRO would mix up. For a model that branches on its data, use strategy='ddp'."
+    "Under strategy='deepspeed', the ranks used different parameters, or used them in a "
+    "different order, so ZeRO would mix up their gradients. For a model with data-dependent "
+    "branches, use strategy='ddp'."
 )
 
 
@@ -122,8 +123,7 @@ class ZeroOptimizer:
         if unused := [self._names[p] for p, u in zip(self._trained, is_used, strict=True) if not u]:
             raise MisconfigurationException(
                 f"{len(unused)} parameter(s), such as {unused[:3]}, got no gradient, and DeepSpeed "
-                "would update them all the same. Freeze them before prepare, or use another "
-                "strategy."
+                "would still update them. Freeze them before prepare, or use another strategy."
             )
         self._state.follow_reset()
         zero = self._engine.optimizer
@@ -144,8 +144,8 @@ class ZeroOptimizer:
         self._hide()
         if zero.overflow:
             raise MisconfigurationException(
-                "The gradients are not finite, and DeepSpeed has skipped the step, where torch "
-                "would take it. Find the cause, such as too high a learning rate."
+                "The gradients are not finite, so DeepSpeed has skipped a step that torch would "
+                "have taken. Find the cause, such as too high a learning rate."
             )
 
     def _on_gradient(
@@ -194,7 +194,7 @@ class ZeroOptimizer:
         if held != [id(each) for each in self._trained]:
             raise MisconfigurationException(
                 "Under strategy='deepspeed', the trained parameters are fixed by prepare, but some "
-                "have been frozen, thawed or added since. Use strategy='ddp' for that."
+                "have been frozen, unfrozen or added since. Use strategy='ddp' for that."
             )
 
     def _require_supported(self) -> None:
@@ -216,7 +216,7 @@ def _require_not_zeroed(is_zeroed: list[bool]) -> None:
     if any(is_zeroed):
         raise MisconfigurationException(
             "Under strategy='deepspeed', zero_grad() cannot discard a backward pass. Zero the "
-            "gradients only after a step, and skip the backward pass of a batch that is not wanted."
+            "gradients only after a step, and to leave out a batch, skip its backward pass."
         )
 
 

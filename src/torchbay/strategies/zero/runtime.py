@@ -14,7 +14,7 @@ from torchbay.strategies.zero.optimizer import ZeroOptimizer
 
 _ONE_OPTIMIZER = (
     "strategy='deepspeed' trains one model with the one optimizer that "
-    "worker.prepare(model, optimizer) builds. For any other, use strategy='ddp' or 'fsdp'."
+    "worker.prepare(model, optimizer) builds. Otherwise, use strategy='ddp' or 'fsdp'."
 )
 
 
@@ -30,7 +30,7 @@ class ZeroRuntime(SingleRuntime):
         if self._zero and model is self._zero.model:
             raise MisconfigurationException(
                 f"The {type(model).__name__} gained parameters after prepare, which "
-                "strategy='deepspeed' cannot take on. Build the whole model first."
+                "strategy='deepspeed' cannot train. Build the whole model first."
             )
 
     def prepare_optimizer(self, model: nn.Module, optimizer: Optimizer) -> None:

@@ -67,7 +67,8 @@ class OptimizerState:
             if summaries.setdefault(place.master, summary) != summary:
                 raise CheckpointError(
                     "In this optimizer state, the parameters of one group have had different "
-                    "numbers of steps, which DeepSpeed cannot keep apart. Use strategy='fsdp'."
+                    "numbers of steps, but DeepSpeed keeps one count for all of them. Use "
+                    "strategy='fsdp'."
                 )
             for name, value in state.items():
                 is_shaped = isinstance(value, Tensor) and value.shape == place.partition.shape
@@ -118,8 +119,8 @@ def add_state_dict_hooks(model: nn.Module, zero: Any, rank: int, assemble: Assem
             partition, whole = stage_3_partition(parameter, rank), full_tensor(state[key])
             if whole.shape != partition.shape:
                 raise CheckpointError(
-                    f"{key} has the shape {tuple(partition.shape)}, but in the state "
-                    f"{tuple(whole.shape)}. Build the model as it was saved."
+                    f"{key} has the shape {tuple(partition.shape)} in the model, but "
+                    f"{tuple(whole.shape)} in the state dict. Build the model as it was saved."
                 )
             parameter.ds_tensor.detach()[: partition.length].copy_(partition.cut(whole))
             state[key] = parameter.detach()
