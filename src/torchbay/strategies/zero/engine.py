@@ -98,7 +98,7 @@ def require_elementwise(optimizer: Optimizer) -> None:
     """ZeRO steps flat slices of the weights, so test that the update does not depend on shapes."""
     problem = (
         f"strategy='deepspeed' updates flat slices of the weights, but {type(optimizer).__name__} "
-        "does not work element-wise. Use an optimizer such as AdamW, or strategy='fsdp'."
+        "does not work element-wise. Use an optimizer such as AdamW, or strategy='ddp'."
     )
     values = torch.linspace(-2, 3, 24, device="cpu")
 
