@@ -156,6 +156,26 @@ def test_ranks_that_name_or_find_different_checkpoints(tmp_path):
     Engine(accelerator="cpu", devices=2).spawn(functools.partial(with_a_disk_each, folder=tmp_path))
 
 
+def with_states_that_differ(worker, folder):
+    parts = build(worker) | {"loader": worker.prepare_loader([torch.ones(1 + worker.rank)])}
+    parts["same"] = Average(torch.ones(2))
+    own = Average(torch.tensor([1.0, worker.rank]))
+    for name, sharded in FORMATS.items():
+        assert not warnings_of(worker.save, folder / name, parts, sharded=sharded)
+        said = warnings_of(worker.save, folder / name, parts | {"own": own}, sharded=sharded)
+        assert ("Average saved as 'own' differs between ranks 0 and 1" in said) == worker.is_main
+        assert "'same'" not in said
+
+        worker.save(folder / name, {"own": worker.all_gather(own.state_dict())}, sharded=sharded)
+        own.load_state_dict(worker.load(folder / name)["own"][worker.rank])
+        assert own.tensor.tolist() == [1, worker.rank]
+
+
+def test_an_object_whose_state_differs_between_ranks_is_named(tmp_path):
+    job = functools.partial(with_states_that_differ, folder=tmp_path)
+    Engine(accelerator="cpu", devices=2).spawn(job)
+
+
 def on_the_simulated_device(folder):
     import tests.support.sim  # noqa: F401
 

@@ -1,11 +1,18 @@
-"""Making every rank fail when one does, and noticing ranks that name different checkpoints."""
+"""Making every rank fail when one does, and noticing where the ranks disagree."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from torchbay.core.messages import warn
+from torch import nn
+from torch.optim import Optimizer
+
+from torchbay.checkpoint.states import Stateful
+from torchbay.checkpoint.trees import map_tensors
+from torchbay.core.messages import package_of, warn
+from torchbay.data.digests import digest
 from torchbay.distributed.collectives import Collectives
+from torchbay.distributed.dtensors import is_sharded
 from torchbay.errors import CheckpointError
 
 
@@ -30,6 +37,39 @@ def warn_of_other_targets(path: Path, ranks: Collectives) -> None:
             f"Rank {ranks.rank} asked to save {path}, but the ranks write one checkpoint together, "
             f"at rank 0's path {first}. To write a file for each rank, use torch.save."
         )
+
+
+def state_digests(
+    contents: Mapping[str, object], states: Mapping[str, object]
+) -> dict[str, str | None]:
+    """Digests of the user's own objects. Models, optimizers and torchbay's own are not read."""
+    digests = {}
+    for key, each in contents.items():
+        is_exempt = isinstance(each, nn.Module | Optimizer) or package_of(type(each)) == "torchbay"
+        if not is_exempt and isinstance(each, Stateful):
+            with contextlib.suppress(RecursionError):  # The save refuses such a state.
+                # All ranks' parts of a sharded tensor are saved. `digest` takes no quantized one.
+                digests[key] = digest(
+                    map_tensors(
+                        states[key], lambda t, _: None if is_sharded(t) or t.is_quantized else t
+                    )
+                )
+    return digests
+
+
+def warn_of_different_states(
+    contents: Mapping[str, object], digests_by_rank: Sequence[Mapping[str, str | None]]
+) -> None:
+    """Only rank 0 calls this."""
+    first, *others = digests_by_rank
+    for key, own in first.items():
+        if ranks := [rank for rank, theirs in enumerate(others, 1) if theirs.get(key) != own]:
+            warn(
+                f"The state of the {type(contents[key]).__name__} saved as {key!r} differs between "
+                f"ranks 0 and {ranks[0]}. Only rank 0's is saved, and every rank will load it. To "
+                "keep them all, save worker.all_gather(obj.state_dict()), and after loading pass "
+                "item worker.rank of that list to obj.load_state_dict."
+            )
 
 
 def require_same_source(path: Path, identity: str, ranks: Collectives) -> None:

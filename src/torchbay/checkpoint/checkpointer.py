@@ -11,7 +11,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchbay.checkpoint import file, storage
-from torchbay.checkpoint.agreement import agreed, require_same_source, warn_of_other_targets
+from torchbay.checkpoint.agreement import (
+    agreed,
+    require_same_source,
+    state_digests,
+    warn_of_different_states,
+    warn_of_other_targets,
+)
 from torchbay.checkpoint.encoding import VERSIONS_ATTRIBUTE
 from torchbay.checkpoint.loading import Load, kind_of
 from torchbay.checkpoint.optimizers import Parameters, describe
@@ -56,8 +62,10 @@ class Checkpointer:
             for key, each in contents.items()
         }
         parameters = Parameters(contents, states)
+        digests = state_digests(contents, states) if ranks.world_size > 1 else {}
+        gathered = ranks.all_gather((self._randomness.state(), digests))
         run = {
-            "random": ranks.all_gather(self._randomness.state()),
+            "random": [random for random, _ in gathered],
             "scaler": self._scaler.state_dict() if self._scaler else None,
             "kinds": {key: kind for key, each in contents.items() if (kind := kind_of(each))},
             "optimizers": {
@@ -66,6 +74,8 @@ class Checkpointer:
                 if isinstance(each, Optimizer)
             },
         }
+        if ranks.is_main:
+            warn_of_different_states(contents, [theirs for _, theirs in gathered])
         try:
             if sharded:
                 write_sharded(path, {RUN_KEY: run, **states}, ranks)
