@@ -25,6 +25,7 @@ from torchbay.engine.plan import Plan
 from torchbay.engine.precision import LossScaler
 from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.strategies.autograd_graph import has_collective
+from torchbay.strategies.backward import backpropagate
 from torchbay.strategies.protocols import (
     BackwardPass,
     OptimizerStep,
@@ -61,7 +62,8 @@ class Replicas:
         self._runtime = plan.strategy.start(context)
         strategy: object = plan.strategy
         runtime: object = self._runtime
-        if not isinstance(runtime, SingleRuntime):  # Our own need no check at each start.
+        self._is_single = type(runtime) is SingleRuntime
+        if not self._is_single:
             _require_runtime(strategy, runtime)
         cleanups.callback(self._runtime.close)
         self._own_step = runtime.step if isinstance(runtime, SupportsStep) else None
@@ -71,7 +73,7 @@ class Replicas:
         #: ``None`` where no strategy has to hear of a step.
         self._direct: DirectSteps | None = None
         self._has_scaled = False
-        if scaler or type(self._runtime) is not SingleRuntime:
+        if scaler or not self._is_single:
             self._direct = DirectSteps(
                 self._begin_direct_step, self._runtime.after_step, self._collectives, cleanups
             )
@@ -116,13 +118,13 @@ class Replicas:
             self._unset[-1].check()
             self._unset.pop()
         if weight != 1.0:
-            if not weight and self._direct is None:
+            if not weight and self._is_single:
                 return  # Zero times the mean over an empty batch would be NaN.
             loss = loss * weight
         if self._scaler:
             loss, self._has_scaled = self._scaler.scale(loss), True
         if self._direct is None:
-            loss.backward()  # type: ignore[no-untyped-call]  # torch leaves it unannotated
+            backpropagate(loss)
         else:
             # Through a collective, a real batch of weight 0 still matters to the other ranks.
             is_void = weight == 0 and (self._is_filler() or not has_collective(loss))
@@ -141,12 +143,12 @@ class Replicas:
     def step(self, optimizer: Optimizer, max_norm: float | None) -> Tensor | None:
         if self._direct is None:
             return self._clip_and_step(optimizer, max_norm)
-        if self._scaler and not self._has_scaled:
+        held = _parameters_of(optimizer)
+        if self._scaler and not self._has_scaled and _has_gradients(optimizer):
             raise MisconfigurationException(
                 "With precision='16-mixed', worker.step unscales the gradients, but no loss has "
                 "been scaled. Call worker.backward(loss) in place of loss.backward()."
             )
-        held = _parameters_of(optimizer)
         step = self._begin_step(OptimizerStep(optimizer, self._owners(held)), held)
         self._direct.is_paused = True
         try:
@@ -160,13 +162,14 @@ class Replicas:
         return norm
 
     def _clip_and_step(self, optimizer: Optimizer, max_norm: float | None) -> Tensor | None:
-        norm = None
+        # torch's scaler refuses a step without gradients, as after a batch of weight 0.
+        norm, scaler = None, self._scaler if self._scaler and _has_gradients(optimizer) else None
         if max_norm is not None:
-            if self._scaler:
-                self._scaler.unscale(optimizer)
+            if scaler:
+                scaler.unscale(optimizer)
             norm = nn.utils.clip_grad_norm_(_parameters_of(optimizer).values(), max_norm)
-        if self._scaler:
-            self._scaler.step(optimizer)
+        if scaler:
+            scaler.step(optimizer)
         else:
             optimizer.step()
         return norm
@@ -245,6 +248,10 @@ class Replicas:
 
 def _parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
     return {id(each): each for group in optimizer.param_groups for each in group["params"]}
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    return any(each.grad is not None for each in _parameters_of(optimizer).values())
 
 
 def _require_runtime(strategy: object, runtime: object) -> None:

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchbay.errors import MisconfigurationException
 from torchbay.strategies.autograd_graph import trainable
+from torchbay.strategies.backward import run_autograd
 from torchbay.strategies.sparse import SparseRows
 
 
@@ -31,8 +32,9 @@ class GradientBuckets:
         bucket_cap_mb: float | None,
         add_comm_hook: Callable[[DistributedDataParallel], None] | None,
     ) -> None:
-        self._parameters, self._group, self._sparse = parameters, group, sparse
         real = next((each for each in parameters if each.is_floating_point()), parameters[0].real)
+        parameters = parameters[::-1]  # The usual order of their gradients.
+        self._parameters, self._group, self._sparse = parameters, group, sparse
         self._all_used = real.detach().new_ones(len(parameters))
         # Its "gradient" says which parameters have one. It rides in the last bucket, where
         # torch's own search for unused parameters needs another message and pinned memory.
@@ -53,7 +55,10 @@ class GradientBuckets:
         self._hooks.callback(self.ddp._remove_autograd_hooks)  # noqa: SLF001
         for at, node in enumerate(self._nodes):
             self._hooks.enter_context(node.register_prehook(functools.partial(self._arrive, at)))
-        self._fix_buckets()
+        # DDP would form its buckets after the first pass, in the order in which gradients came.
+        # A fixed order makes a resumed run round as an unbroken one does.
+        self.ddp.reducer._push_all_rebuilt_params()  # noqa: SLF001
+        self.ddp.reducer._rebuild_buckets()  # noqa: SLF001
         if add_comm_hook:
             add_comm_hook(self.ddp)
 
@@ -68,14 +73,14 @@ class GradientBuckets:
         """Send the rest, and wait. Each gradient becomes the mean over the ranks."""
         count = len(self._parameters)
         if len(reported := self._reported or ()) < count:
-            self._report([at for at in reversed(range(count)) if at not in reported])
+            self._report([at for at in range(count) if at not in reported])
         self._reported = None
         is_used = [each.grad is not None for each in self._parameters]
         marks = self._all_used
         if not all(is_used):
             marks = torch.tensor(is_used, dtype=marks.dtype, device=marks.device)
         # The reducer finishes at the end of the backward pass that completes its last bucket.
-        torch.autograd.backward(self._marks, torch.zeros_like(marks) if self._is_lossy else marks)
+        run_autograd(self._marks, torch.zeros_like(marks) if self._is_lossy else marks)
         shares, self._marks.grad = self._marks.grad, None
         if self._is_lossy:  # A hook may compress its buckets in any way.
             dist.all_reduce(shares := marks.clone(), group=self._group)
@@ -107,16 +112,6 @@ class GradientBuckets:
                 "find_unused_parameters on, or pass use_reentrant=False to checkpoint."
             )
         self._reported.add(at)
-
-    def _fix_buckets(self) -> None:
-        """DDP forms its buckets after a first pass, in the order in which gradients came.
-
-        A throwaway pass in a fixed order makes a resumed run round as an unbroken one does.
-        """
-        with gradients_set_aside(self._parameters):
-            self.begin()
-            self.finish()
-        self.ddp.reducer._rebuild_buckets()  # noqa: SLF001
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ from torchbay.strategies.autograd_graph import (
     reachable_leaves,
     trainable,
 )
+from torchbay.strategies.backward import backpropagate
 from torchbay.strategies.buffers import BufferSync
 from torchbay.strategies.ddp_buckets import GradientBuckets, gradients_set_aside
 from torchbay.strategies.drift import DriftCheck
@@ -167,9 +168,9 @@ class DDPRuntime:
                 # Its branches must not count as used, and zero times its loss may be NaN.
                 parameters = [each for replica in self._trained for each in replica.parameters]
                 with gradients_set_aside(parameters), self._sparse.paused():
-                    torch.autograd.backward(backward.loss)
+                    backpropagate(backward.loss)
             else:
-                torch.autograd.backward(backward.loss)
+                backpropagate(backward.loss)
         finally:
             self._is_in_own_backward = False
 
