@@ -25,10 +25,27 @@ def refusal(error, function, *args):
     return str(caught.value)
 
 
+def buffers_of(rank):
+    """Large ones travel alone, and in place if their memory allows."""
+    values = torch.arange(2.0**18).view(512, 512) + rank
+    return {
+        "small": values[0].clone(),
+        "large": values.clone(),
+        "transposed": values.clone().T,
+        "as_bytes": values.double(),
+        "conjugate": (values * 1j).conj(),
+        "alone_of_its_type": torch.tensor(rank == 0),
+    }
+
+
 def observe(worker, backend, folder):
     rank, mine = worker.rank, torch.tensor([float(worker.rank)])
     for size in range(0, 160, 3):  # Short values travel in another way, if all ranks' are short.
         assert worker.all_gather(b"\0" * (size + rank)) == [bytes(size + r) for r in range(RANKS)]
+    holder = torch.nn.Module()
+    for name, buffer in buffers_of(rank).items():
+        holder.register_buffer(name, buffer)
+    torch.testing.assert_close(dict(worker.prepare(holder).named_buffers()), buffers_of(0))
     seen = {
         "place": (rank, worker.local_rank, worker.world_size, worker.is_main, os.getpid()),
         "backend": (worker.distributed_backend, list(backend.calls)),

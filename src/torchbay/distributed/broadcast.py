@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 _BUCKET_BYTES = 25 * 2**20
+# From here on, copying a tensor into a bucket and back costs more than a message.
+_OWN_MESSAGE_BYTES = 2**20
 # What every process group carries. Other types travel as bytes.
 _COMMON_TYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32}
 
@@ -22,19 +24,29 @@ def is_dense(tensor: Tensor) -> bool:
 def broadcast_from_main(tensors: Sequence[Tensor]) -> None:
     """Overwrite dense tensors, which have the same shapes on every rank, with rank 0's."""
     for bucket in _buckets(tensors):
-        flat = torch.cat([each.reshape(-1) for each in bucket])
+        # Through `data`, here and below, or a backward pass still to come would refuse to run.
+        first = bucket[0].data
+        is_in_place = len(bucket) == 1 and _is_plain_memory(first)
+        flat = first.view(-1) if is_in_place else torch.cat([each.reshape(-1) for each in bucket])
         dist.broadcast(flat if flat.dtype in _COMMON_TYPES else flat.view(torch.uint8), 0)
-        if dist.get_rank():
+        if dist.get_rank() and not is_in_place:
             parts = flat.split([each.numel() for each in bucket])  # type: ignore[no-untyped-call]
             for tensor, part in zip(bucket, parts, strict=True):
-                # Through `data`, or a backward pass that is still to come would refuse to run.
                 tensor.data.copy_(part.view(tensor.shape))
+
+
+def _is_plain_memory(tensor: Tensor) -> bool:
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return type(tensor) is Tensor and tensor.is_contiguous() and not is_lazy
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     """Groups of one type, each large enough to be worth one message."""
     filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
     for tensor in filter(torch.numel, tensors):
+        if tensor.nbytes >= _OWN_MESSAGE_BYTES:
+            yield [tensor]
+            continue
         bucket, size = filling.pop(tensor.dtype, ([], 0))
         bucket.append(tensor)
         if size + tensor.nbytes >= _BUCKET_BYTES:

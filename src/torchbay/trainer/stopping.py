@@ -2,8 +2,6 @@
 
 import time
 
-import torch
-
 from torchbay.engine.model_engine import ModelRun
 
 _QUICK_SECONDS = 0.1
@@ -29,8 +27,8 @@ class StopVote:
         wishes = [self._is_requested, self._termination.is_requested]
         if self._worker.world_size > 1:
             was_slow = time.monotonic() - self._asked_at > _QUICK_SECONDS
-            own = torch.tensor([*wishes, was_slow], dtype=torch.int32)
-            *wishes, was_slow = self._worker.all_reduce(own, "max").tolist()
+            by_rank = self._worker.all_gather((*wishes, was_slow))  # Quicker than a reduction.
+            *wishes, was_slow = map(any, zip(*by_rank, strict=True))
             self._gap = 1 if was_slow else min(2 * self._gap, _MOST_STEPS_UNASKED)
             self._asked_at, self.next_step = time.monotonic(), step + self._gap
         self._termination.is_requested |= bool(wishes[1])
