@@ -157,10 +157,29 @@ def test_misuse_is_explained(job, error, said):
         run(job)
 
 
-def test_a_loss_of_weight_zero_gives_no_gradient_on_one_device():
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_a_loss_of_weight_zero_gives_no_gradient_on_one_device(precision):
     def job(worker):
-        model = worker.prepare(torch.nn.Linear(1, 1))
-        worker.backward(model(torch.ones(0, 1)).sum() * torch.nan, weight=0)
-        return model.bias.grad
+        model, optimizer = worker.prepare(torch.nn.Linear(1, 1), lambda p: torch.optim.SGD(p, 1))
+        start, moves = model.bias.item(), []
+        for window in ([0], [0, 1], [0], [1, 0]):
+            optimizer.zero_grad()
+            for weight in window:
+                worker.backward(model(torch.zeros(weight, 1)).mean() / weight, weight=weight)
+            worker.step(optimizer, max_norm=5)
+            moves.append(start - model.bias.item())
+        return moves
 
-    assert Engine(accelerator="cpu").spawn(job) == [None]
+    assert run(job, precision=precision) == pytest.approx([0, 1, 1, 2])
+
+
+def test_a_loader_subclass_is_told_each_epoch():
+    class Curriculum(torch.utils.data.DataLoader):
+        def set_epoch(self, epoch):
+            self.dataset[:] = [epoch, epoch]
+
+    def job(worker):
+        batches = worker.prepare_loader(Curriculum([-1, -1], 2))
+        return [batch.tolist() for _ in range(2) for batch in batches]
+
+    assert run(job) == [[0, 0], [1, 1]]

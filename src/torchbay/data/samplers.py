@@ -44,7 +44,7 @@ class EpochIndices:
 
 class IndexBatches:
     def __init__(self, loader: AnyDataLoader, config: ShardConfig, is_split: bool) -> None:
-        self._config, self._is_split, self._dataset = config, is_split, loader.dataset
+        self._config, self._is_split, self._loader = config, is_split, loader
         name, peers = index_sampler_name(loader), config.peers
         # Any: a batch sampler is whatever yields lists of indices.
         self._sampler: Any = rank_samplers(loader, peers).get(name, getattr(loader, name))
@@ -63,7 +63,7 @@ class IndexBatches:
         peers, batches = self._config.peers, self._batches(start)
         first = list(take(batches, _INDICES_IN_OUTLINE, len))
         head = list(itertools.islice(itertools.chain(*first), _INDICES_IN_OUTLINE))
-        outline = Outline(length_of(self._dataset), digest(head), len(head))
+        outline = Outline(length_of(self._loader.dataset), digest(head), len(head))
         batches = itertools.chain(first, batches)
         if self._is_split:
             own = sync_batch_counts(_counted(batches), peers, BATCHES_DRAWN_AT_ONCE)
@@ -87,7 +87,7 @@ class IndexBatches:
 
     def _batches(self, start: Position) -> Iterator[Indices]:
         samplers = with_inner_samplers(self._sampler)
-        tell_epoch(start.epoch, self._dataset, *samplers)
+        tell_epoch(start.epoch, self._loader.dataset, *samplers, self._loader)
         rng = IsolatedRng(self._config.epoch_seed(start.seed, start.epoch), generators_of(samplers))
         batches = with_isolated_rng(_copied(self._sampler), rng, ahead=BATCHES_DRAWN_AT_ONCE)
         if self._drops_last and self._group > 1:
