@@ -48,7 +48,8 @@ def step(model, batch):
 def plain_loop(model, optimizer, batches):
     for batch in batches:
         optimizer.zero_grad()
-        step(model, batch).backward()
+        loss = step(model, batch)
+        loss.backward()
         optimizer.step()
 
 
@@ -68,7 +69,8 @@ def prepared_loop(worker, model, optimizer, batches):
 def fabric_loop(fabric, model, optimizer, batches):
     for batch in batches:
         optimizer.zero_grad()
-        fabric.backward(step(model, fabric.to_device(batch)))
+        loss = step(model, fabric.to_device(batch))
+        fabric.backward(loss)
         optimizer.step()
 
 
@@ -77,5 +79,6 @@ def accelerate_loop(accelerator, model, optimizer, batches):
 
     for batch in batches:
         optimizer.zero_grad()
-        accelerator.backward(step(model, send_to_device(batch, accelerator.device)))
+        loss = step(model, send_to_device(batch, accelerator.device))
+        accelerator.backward(loss)
         optimizer.step()
