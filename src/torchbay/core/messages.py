@@ -3,7 +3,7 @@
 import inspect
 import reprlib
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 _SHORT_NAME = 8
 _LONGEST_VALUE = 200
@@ -55,6 +55,11 @@ def listed(headline: str, problems: Iterable[str]) -> str:
     if len(lines) > _MOST_PROBLEMS:
         lines[_MOST_PROBLEMS:] = [f"and {len(lines) - _MOST_PROBLEMS} more"]
     return "\n  - ".join([f"{headline}:", *lines])
+
+
+def first_names(names: Sequence[str], most: int = 5) -> str:
+    """The first `most` names with commas between them, and "and more" if any were left out."""
+    return ", ".join([*names[:most], "and more"] if len(names) > most else names)
 
 
 def warn(message: str) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchbay.checkpoint.states import on_host
-from torchbay.core.messages import warn
+from torchbay.core.messages import first_names, warn
 
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -55,9 +55,9 @@ class ModelState:
         found = model.load_state_dict(self.state, strict=False)
         if strange := [*found.unexpected_keys, *found.missing_keys]:
             warn(
-                f"The workers added or removed {', '.join(strange[:5])}"
-                f"{', and more' * (len(strange) > 5)}, which the caller's model does not follow. "
-                "Change the model before the run, or start the script with torchrun."
+                f"The workers added or removed {first_names(strange)}, which the caller's model "
+                "does not follow. Change the model before the run, or start the script with "
+                "torchrun."
             )
 
 

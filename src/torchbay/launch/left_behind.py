@@ -5,7 +5,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from torchbay.core.messages import warn
+from torchbay.core.messages import first_names, warn
 from torchbay.launch.pickling import USE_TORCHRUN
 
 
@@ -18,9 +18,8 @@ def warn_of_modes() -> None:
 def warn_of_left_behind(names: list[str]) -> None:
     if names:
         warn(
-            f"The workers will run without {', '.join(names[:10])}"
-            f"{', and more' * (len(names) > 10)}, which cannot be sent to another process. Set "
-            f"these up inside the worker, {USE_TORCHRUN}."
+            f"The workers will run without {first_names(names, most=10)}, which cannot be sent to "
+            f"another process. Set these up inside the worker, {USE_TORCHRUN}."
         )
 
 

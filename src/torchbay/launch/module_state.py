@@ -19,7 +19,7 @@ from typing import BinaryIO
 
 import attrs
 
-from torchbay.core.messages import warn
+from torchbay.core.messages import first_names, warn
 from torchbay.errors import MisconfigurationException
 from torchbay.launch.pickling import USE_TORCHRUN, Packer, Payload, digest, pack
 from torchbay.launch.references import ATOMS
@@ -164,9 +164,9 @@ class Answers:
         modules = {each.module for each in stuck}
         left = [str(each) for each in changed if each.module in modules]
         warn(
-            f"The script changed {', '.join(left[:10])}{', and more' * (len(left) > 10)}, but "
-            f"the workers will have the values of a fresh import, because {stuck[0]} cannot be "
-            f"pickled. Set such values inside the worker, {USE_TORCHRUN}."
+            f"The script changed {first_names(left, most=10)}, but the workers will have the "
+            f"values of a fresh import, because {stuck[0]} cannot be pickled. Set such values "
+            f"inside the worker, {USE_TORCHRUN}."
         )
         rest = {each: value for each, value in changed.items() if each.module not in modules}
         return pack("The modules' variables", rest, self._arena, self._keys)
