@@ -7,7 +7,7 @@ import pytest
 
 from tests.core.test_registry import Codec, Plain
 from torchbay import Registry, Spec, TorchbayError, call_register_accelerators, resolve
-from torchbay.core.messages import short_repr
+from torchbay.core.messages import first_names, short_repr
 from torchbay.core.options import flag, positive_number, whole_number
 
 
@@ -69,3 +69,9 @@ def test_limits_are_inclusive():
         whole_number("n", 10, most=9)
     with pytest.raises(TorchbayError, match=r"n=9\.5: .* at most 9"):
         positive_number("n", 9.5, most=9)
+
+
+def test_a_list_of_names_says_when_some_are_left_out():
+    assert first_names(list("abcde")) == "a, b, c, d, e"
+    assert first_names(list("abcdef")) == "a, b, c, d, e, and more"
+    assert first_names(list("abc"), most=2) == "a, b, and more"
