@@ -57,7 +57,7 @@ def test_plain_torch_opens_the_file(path):
 def test_a_truncated_file_is_refused(path, share):
     data = path.read_bytes()
     path.write_bytes(data[: int(len(data) * share)])
-    assert_refused(path, "cut short")
+    assert_refused(path, "is truncated")
 
 
 def test_a_damaged_tensor_is_refused(path):

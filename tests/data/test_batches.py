@@ -170,7 +170,7 @@ def test_float64_becomes_float32_only_on_a_device_without_it(monkeypatch):
         return to(tensor, *args, **kwargs)
 
     monkeypatch.setattr(torch.Tensor, "to", refusing)
-    with pytest.warns(UserWarning, match="float64, which meta devices lack"):
+    with pytest.warns(UserWarning, match="float64 tensor, which meta devices do not support"):
         assert mover(device)(batch)["x"].dtype == torch.float32
 
 

@@ -248,9 +248,9 @@ def test_a_resumed_epoch_has_each_sample_once_after_a_harmless_change(before, af
     ("before", "after", "said"),
     [
         (indexed(), indexed(24), "had 20 samples, and now has 24"),
-        (indexed(), indexed(shuffle=False), "does not start as it did"),
+        (indexed(), indexed(shuffle=False), "its first samples are different"),
         (listed(), listed(batch=5), "15 samples are skipped"),
-        (listed(), listed()[::-1], "does not start as it did"),
+        (listed(), listed()[::-1], "its first samples are different"),
         (iter(listed()), iter(listed(8)), "ends after 8 samples"),
     ],
 )

@@ -332,7 +332,7 @@ def splits_itself(rank):
 @pytest.mark.parametrize(
     ("make", "said"),
     [
-        (lambda rank: DataLoader(range(8), 2, sampler=[rank, *range(2, 8)]), "parts overlap"),
+        (lambda rank: DataLoader(range(8), 2, sampler=[rank, *range(2, 8)]), "they overlap"),
         (lambda rank: DataLoader(range(8), 2, sampler=(at for at in range(8))), "cannot be copied"),
         (lambda rank: iter([(torch.ones(1), threading.Lock())]), "cannot be compared"),
         (splits_itself, "different batches"),

@@ -20,7 +20,9 @@ def run_scripts(folder):
     sys.path.insert(0, str(FOLDER))
     warnings.filterwarnings("error", ".*torchrun")
     # wrapped_model does that on purpose, and does not read them afterwards.
-    warnings.filterwarnings("ignore", "The step function changed array, row in each worker")
+    warnings.filterwarnings(
+        "ignore", "The step function changed array, row in the worker processes"
+    )
     return {
         name: runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")["answer"]
         for name in SCRIPTS

@@ -259,7 +259,7 @@ class TestOnFourRanks:
         for said in seen["refusals-0"]:
             assert "different blocks" in said["experts"]
             assert "['table']" in said["buffer"]
-            assert "has its values already" in said["real"]
+            assert "already has its weights" in said["real"]
             assert "sharded already" in said["twice"]
         lost, assigned = seen["what_torch_would_get_wrong-0"][0]
         assert "use_reentrant=False" in lost

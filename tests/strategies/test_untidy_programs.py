@@ -432,7 +432,7 @@ def test_buffers_of_any_kind_follow_rank_0_and_caches_stay_each_ranks_own(seen, 
 def test_a_late_layer_is_made_equal_and_the_user_is_told(seen):
     (first, said), (second, _) = seen["late_layers_that_differ-0"]
     assert_same(first, second)
-    assert "other values on each rank" in said
+    assert "whose values differed between the ranks" in said
     assert "after any clipping of your own" in said
 
 

@@ -39,7 +39,7 @@ def test_a_list_that_the_step_fills_in_the_workers_is_named():
         seen.append(batch)
         return batch.mean()
 
-    with pytest.warns(Warning, match="The step function changed seen in each worker"):
+    with pytest.warns(Warning, match="The step function changed seen in the worker processes"):
         Trainer(accelerator="cpu", devices=2).evaluate(
             torch.nn.Identity(), DataLoader(torch.ones(4)), step=step
         )

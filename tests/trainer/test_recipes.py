@@ -454,7 +454,7 @@ def test_predictions_are_in_order_without_a_batch_size():
     for each in (batched, DataLoader(list(loader(9, 2)), None, shuffle=True)):
         torch.testing.assert_close(trainer().predict(net(), each, step=forward), wanted)
     own = type("Own", (DataLoader,), {"__iter__": lambda self: DataLoader.__iter__(self)})
-    with pytest.warns(UserWarning, match="Own iterates in its own way"):
+    with pytest.warns(UserWarning, match="batches of the Own, so predictions are in the loader"):
         trainer().predict(net(), own(data, 4, shuffle=True), step=forward)
 
 

@@ -178,12 +178,12 @@ def _local_path(path: str | os.PathLike[str]) -> Path:
 def _require_keys(contents: object) -> None:
     if not isinstance(contents, Mapping):
         raise CheckpointError(
-            f"A checkpoint's contents are a mapping, not a {type(contents).__name__}. "
+            f"A checkpoint's contents must be a mapping, not a {type(contents).__name__}. "
             'Name each part, as in {"model": model}.'
         )
     for key in contents:
         if not isinstance(key, str) or key in _RESERVED:
             raise CheckpointError(
-                f"{short_repr(key)} cannot be a key of a checkpoint: keys are strings other than "
-                f"{' and '.join(map(repr, _RESERVED))}. Choose another."
+                f"{short_repr(key)} cannot be a key of a checkpoint: keys must be strings other "
+                f"than {' and '.join(map(repr, _RESERVED))}. Choose another key."
             )

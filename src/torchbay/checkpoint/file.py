@@ -62,9 +62,9 @@ def write(path: Path, contents: Mapping[str, object]) -> None:
 
 def not_plain_data(path: Path, error: Exception) -> CheckpointError:
     return CheckpointError(
-        f"{path} was not written ({describe_error(error)}). A checkpoint holds tensors, "
-        "numbers, strings, lists, dicts, and at its top level objects with a state_dict. "
-        "Convert the rest."
+        f"{path} was not written ({describe_error(error)}). A checkpoint can hold tensors, "
+        "numbers, strings, lists and dicts, and top-level objects with a state_dict. Convert other "
+        "values to these."
     )
 
 
@@ -86,7 +86,7 @@ class FileSource:
             is_unsafe = isinstance(error, pickle.UnpicklingError)
             why = "it holds objects that need code to load" if is_unsafe else describe_error(error)
             raise CheckpointError(
-                f"{path} is cut short, damaged or not a checkpoint ({why}). Use another copy."
+                f"{path} is truncated, damaged or not a checkpoint ({why}). Use another copy."
             ) from error
         _require_known_format(path, contents)
         self._mapped.sort(key=torch.UntypedStorage.data_ptr)

@@ -1,1 +1,1 @@
-"""Batches: dealing them among ranks, moving them and joining them."""
+"""Batches: sharding them among ranks, moving them and concatenating them."""

@@ -39,8 +39,9 @@ def mover(device: torch.device, *, pinned: bool = False) -> Mover:
             return tensor
         if tensor.dtype == torch.float64 and not has_float64():
             warn(
-                f"A batch holds float64, which {device.type} devices lack, so it becomes float32. "
-                "Collated Python floats are float64: convert them in the data set."
+                f"A batch holds a float64 tensor, which {device.type} devices do not support, so "
+                "it is converted to float32. Collated Python floats are float64: convert them in "
+                "the data set."
             )
             tensor = tensor.float()
         return tensor.to(device, non_blocking=pinned and tensor.is_cpu)

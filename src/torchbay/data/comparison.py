@@ -29,7 +29,10 @@ from torchbay.data.sharding import Peers
 #: One is not enough: parts of a stream may start with the same header or padding.
 BATCHES_COMPARED = 8
 
-REMEDY = "Pass shard=True if every rank has all of the data, or shard=False if each has its part."
+REMEDY = (
+    "Pass shard=True if every rank has all of the data, or shard=False if each already has its own "
+    "shard."
+)
 
 
 @attrs.frozen
@@ -56,14 +59,17 @@ def is_indexed_split(loader: AnyDataLoader, config: ShardConfig) -> bool:
     starts = peers.all_gather(_start_of(loader, config))
     if all(each == starts[0] for each in starts):
         if starts[0].indices is None:
-            warn(f"The loader's sampler cannot be copied to compare it, so it is split. {REMEDY}")
+            warn(
+                "The loader's sampler cannot be copied, so the ranks cannot compare it. torchbay "
+                f"assumes that every rank has all of the data, and splits it. {REMEDY}"
+            )
         _warn_if_attributes_differ(loader.dataset, peers)
         return False
     if len({each.dataset for each in starts}) == 1 and _overlap([e.indices or () for e in starts]):
         warn(
-            "The ranks' loaders give different indices, so each is taken as that rank's own part. "
-            f"But the parts overlap, so some samples count more than once. {REMEDY} For the first, "
-            "give the sampler the same seed on every rank."
+            "The ranks' loaders give different indices, so torchbay does not split them. But they "
+            f"overlap, so some samples count more than once. {REMEDY} With shard=True, give the "
+            "sampler the same seed on every rank."
         )
     return True
 
@@ -73,8 +79,9 @@ def are_alike(batches: Sequence[object], peers: Peers, length: int | None = None
     found = peers.all_gather((length, [digest(each) for each in batches]))
     if any(None in digests for _, digests in found):
         warn(
-            "The loader's batches cannot be compared among the ranks, because they do not pickle "
-            f"or have over a million parts. They are taken as each rank's own. {REMEDY}"
+            "The loader's batches cannot be compared among the ranks, because they cannot be "
+            "pickled or have over a million parts. torchbay assumes that each rank already has its "
+            f"own shard. {REMEDY}"
         )
         return False
     if all(each == found[0] for each in found):
@@ -89,9 +96,9 @@ def are_alike(batches: Sequence[object], peers: Peers, length: int | None = None
     # Data in which samples repeat by nature proves nothing.
     if all(len(set(each)) == len(each) for each in by_rank) and _overlap(by_rank):
         warn(
-            "The ranks' loaders give different batches, so each is taken as that rank's own part. "
-            f"But the parts overlap, so some samples count more than once. {REMEDY} For the first, "
-            "shuffle with the same seed on every rank."
+            "The ranks' loaders give different batches, so torchbay does not split them. But they "
+            f"overlap, so some samples count more than once. {REMEDY} With shard=True, shuffle "
+            "with the same seed on every rank."
         )
     return False
 
@@ -104,8 +111,8 @@ def _warn_if_attributes_differ(dataset: object, peers: Peers) -> None:
     if names := [name for name in own for theirs in others if theirs.get(name) != own[name]]:
         warn(
             "The loader has the same indices on every rank, so it is split among them. But "
-            f"{short_repr(names[0])} differs between the ranks. If each has its own part already, "
-            f"most samples are now left out. {REMEDY}"
+            f"{short_repr(names[0])} differs between the ranks. If each rank already has its own "
+            f"shard, splitting it again leaves samples out. {REMEDY}"
         )
 
 

@@ -77,9 +77,9 @@ class _Joiner:
         if not self.are_outputs or isinstance(first, tuple) or len(kinds) > 1 or len(first) == 1:
             return True
         warn(
-            f"The step returned a list of {len(first)} items of length {len(first)} for "
-            f"{len(first)} samples, which is taken as one item for each sample. If each item is a "
-            "whole batch, return a tuple. If not, stack the items to be rid of this warning."
+            f"The step function returned a list of {len(first)} items of length {len(first)} for "
+            f"{len(first)} samples, which is taken as one item for each sample. If each item "
+            "covers the whole batch, return a tuple. Otherwise stack the items into one tensor."
         )
         return False
 
@@ -87,9 +87,9 @@ class _Joiner:
 def _fits(rows: Sized, order: Sequence[int]) -> bool:
     if len(rows) != len(order):
         warn(
-            f"The step returned {len(rows)} rows for {len(order)} samples, so they stay in the "
-            "order in which they were loaded, which is not that of the data set. Return one row "
-            "for each sample, or use a loader that takes the samples in order."
+            f"The step function returned {len(rows)} rows for {len(order)} samples, so they stay "
+            "in the order in which they were loaded, which is not that of the data set. Return one "
+            "row for each sample, or use a loader that takes the samples in order."
         )
     return len(rows) == len(order)
 
@@ -106,8 +106,8 @@ def _require_same_keys(parts: Sequence[Mapping[object, object]]) -> None:
     for part in parts:
         if set(part) != set(parts[0]):
             raise ContractError(
-                f"A batch with the keys {short_repr(list(parts[0]))} cannot be joined to one with "
-                f"{short_repr(list(part))}. Give every batch the same keys."
+                f"A batch with the keys {short_repr(list(parts[0]))} cannot be concatenated with "
+                f"one that has {short_repr(list(part))}. Give every batch the same keys."
             )
 
 
@@ -115,8 +115,9 @@ def _join_arrays(parts: Sequence[Any]) -> Any:
     shapes = {tuple(part.shape[1:]) for part in parts}
     if len(shapes) > 1:
         raise ContractError(
-            f"Rows of the shapes {short_repr(sorted(shapes))} cannot be joined: all must have one "
-            "shape. Pad them to a fixed size, or give a list with an item for each sample."
+            f"Rows of the shapes {short_repr(sorted(shapes))} cannot be concatenated: all must "
+            "have the same shape. Pad them to a fixed size, or give a list with an item for each "
+            "sample."
         )
     if isinstance(parts[0], torch.Tensor):
         return torch.cat([torch.atleast_1d(part) for part in parts])  # type: ignore[no-untyped-call]

@@ -92,16 +92,17 @@ class PreparedLoader(Generic[B]):
 
     @property
     def weight(self) -> float:
-        """For `Worker.backward`: it makes the gradient a mean over the whole optimizer step.
+        """The batch's weight, for `Worker.backward`.
 
-        That is over the samples of all ranks, or over what ``batch_weight`` counts. It is 0 for a
-        batch that is repeated because this rank has none left.
+        It makes the gradient a mean over the samples of all ranks in the optimizer step, or over
+        what ``batch_weight`` counts. It is 0 for a batch that is repeated because this rank has
+        none left.
         """
         return self._latest.weight
 
     @property
     def samples(self) -> int:
-        """The samples in the batch; 0 for a repeated one."""
+        """The number of samples in the batch, or 0 for a repeated batch."""
         return self._latest.samples
 
     @property
@@ -123,7 +124,7 @@ class PreparedLoader(Generic[B]):
         return map(_BATCH, weighted_batches(self))
 
     def __len__(self) -> int:
-        """The batches in a whole epoch."""
+        """The number of batches in a whole epoch."""
         steps = self._source.steps()
         if steps is None:
             raise TypeError("This loader's length is not known before it has been read.")
@@ -131,9 +132,9 @@ class PreparedLoader(Generic[B]):
 
     # Any, in both: it holds the loader's own state, if that has one.
     def state_dict(self) -> dict[str, Any]:
-        """The epoch, and the samples that all ranks together have had of it.
+        """The epoch, and how many of its samples all ranks together have consumed.
 
-        For a loader with a ``state_dict`` of its own it holds that too, and every rank must call.
+        If the loader has its own ``state_dict``, that is included, and every rank must call this.
         """
         start, source = self._start, self._source
         if not self._is_open and (start.done or start.snapshots):  # Loaded, and not read since.
@@ -149,7 +150,7 @@ class PreparedLoader(Generic[B]):
         ).as_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from there. It warns then if the data has changed."""
+        """Make the next pass resume from that state. That pass warns if the data has changed."""
         self._go_to(Position.of_state(state, self._config.seed))
 
     def _go_to(self, start: Position) -> None:

@@ -86,17 +86,17 @@ class Position:
         if ranks != self.ranks and (is_split or self.is_split):
             problem = f"it was split among {self.ranks} rank(s), and now among {ranks}"
         elif ranks > 1 and self.is_split not in (None, is_split):
-            problem = "it is shared among the ranks in another way"
+            problem = "torchbay split it in one run, but each rank had its own shard in the other"
         elif None not in (saved.length, found.length) and saved.length != found.length:
             problem = f"it had {saved.length} samples, and now has {found.length}"
         elif reached < self.done:
             problem = f"it now ends after {reached} samples"
         elif reached > self.done:
-            problem = f"its batches have other sizes, so that {reached} samples are skipped"
+            problem = f"its batch sizes have changed, so {reached} samples are skipped"
         elif saved.digest and found.digest not in (None, saved.digest):
             if saved.covered != found.covered:
                 return  # A batch of another size has another digest, whatever the order.
-            problem = "it does not start as it did"
+            problem = "its first samples are different"
         else:
             return
         warn(

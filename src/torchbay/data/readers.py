@@ -121,7 +121,7 @@ class Reader(Generic[B]):
             warn(
                 f"The state_dict of the {type(self._loader).__name__} holds more than tensors, "
                 "numbers, strings, lists and dicts, so it is not saved. A resumed run will read "
-                "the epoch again up to its place. Convert the rest to avoid that."
+                "the epoch again up to the saved position. To avoid that, use only those types."
             )
             return None
         if not done:

@@ -108,7 +108,8 @@ def distributed_sampler(loader: AnyDataLoader, peers: Peers) -> DistributedSampl
         if sampler.num_replicas != peers.world_size:
             raise MisconfigurationException(
                 f"The loader's DistributedSampler has num_replicas={sampler.num_replicas}, but the "
-                f"run has {peers.world_size} ranks. Make them agree, or leave the sampler out."
+                f"run has {peers.world_size} ranks. Pass num_replicas={peers.world_size}, or leave "
+                "the sampler out."
             )
         return sampler
     return None
@@ -131,7 +132,7 @@ def rank_samplers(loader: AnyDataLoader, peers: Peers) -> dict[str, object]:
     if split.rank != peers.rank:
         raise MisconfigurationException(
             f"Rank {peers.rank} has a {type(split).__name__} for rank {split.rank}, so some "
-            "samples would count twice. Make it inside the worker, or leave it out."
+            "samples would count twice. Create it inside the worker, or leave it out."
         )
     return {}
 

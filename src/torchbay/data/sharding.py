@@ -151,6 +151,6 @@ def _checked_size(given: Any) -> float:
         shown = f"a value of shape {shape}" if shape and not is_number else short_repr(given)
         raise ContractError(
             f"batch_weight returned {shown}, but it must return one finite number that is not "
-            "negative. Return what the loss is a mean over, such as the count of tokens."
+            "negative. Return the number of items that the loss averages over, such as tokens."
         )
     return size

@@ -44,7 +44,8 @@ class SharedStatistics:
         if mismatch is not None and mismatch:
             raise MisconfigurationException(
                 "With sync_batchnorm, the ranks ran different batch norm layers at the same time, "
-                "and mixed up their statistics. Run the same ones on every rank, or turn it off."
+                "and mixed up their statistics. Run the same layers on every rank, or pass "
+                "sync_batchnorm=False."
             )
 
     def _note(self, mismatch: Tensor) -> None:

@@ -35,12 +35,12 @@ class Collectives:
 
     @property
     def rank(self) -> int:
-        """This worker's place among all, from 0."""
+        """This worker's number among the workers on all machines, from 0."""
         return self._group.rank
 
     @property
     def local_rank(self) -> int:
-        """This worker's place on its machine."""
+        """This worker's number among the workers on its machine, from 0."""
         return self._group.local_rank
 
     @property
@@ -50,7 +50,7 @@ class Collectives:
 
     @property
     def distributed_backend(self) -> str | None:
-        """The name of what carries device tensors between ranks; ``None`` without a group."""
+        """The distributed backend's name, such as ``"nccl"``; ``None`` without a process group."""
         return self._group.backend
 
     @property
@@ -82,10 +82,10 @@ class Collectives:
         return self._group.reduce(own, op)
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, by rank. Values must pickle, and tensors may differ in shape.
+        """Every rank's value, by rank. Values must be picklable, and tensors may differ in shape.
 
-        Tensors that require gradients carry them back to their ranks, also from inside a
-        container. Every rank must then backpropagate through the result, or none.
+        Tensors that require gradients carry them back to their ranks, even from inside a container.
+        Either all ranks or none must then backpropagate through the result.
         """
         if self._group.backend is None:
             return [value]
@@ -107,7 +107,7 @@ class Collectives:
         """The value that rank `src` gave."""
         if whole_number("src", src, least=0) >= self.world_size:
             raise MisconfigurationException(
-                f"src={src}: there are {self.world_size} rank(s). Pass one below that."
+                f"src={src}: this must be a rank. Pass one from 0 to {self.world_size - 1}."
             )
         if self._group.backend is None:
             return value
@@ -131,7 +131,7 @@ class Collectives:
         """Each metric's mean over the ranks that gave it, weighted by each rank's `weight`."""
         if not 0 <= weight < math.inf:
             raise MisconfigurationException(
-                f"weight={weight!r}: a weight is finite and not negative. Pass a sample count."
+                f"weight={weight!r}: this must be finite and not negative. Pass a sample count."
             )
         own = {name: as_float(name, value) for name, value in metrics.items()}
         shares = [share for share in self.all_gather((own, float(weight))) if share[1]]

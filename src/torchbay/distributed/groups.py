@@ -207,9 +207,9 @@ def require_backend(backend: Backend, device: torch.device) -> None:
             dist.get_default_backend_for_device(device)
         except ValueError as error:
             raise MisconfigurationException(
-                f"The backend {backend.name!r} cannot run on several devices: torch knows no way "
-                f"to connect {device.type} devices. Define distributed_backend(), or pass "
-                "devices=1."
+                f"The backend {backend.name!r} cannot run on several devices: torch has no "
+                f"distributed backend for {device.type} devices. Define distributed_backend(), or "
+                "pass devices=1."
             ) from error
 
 

@@ -45,8 +45,9 @@ def _dump(what: str, pickler: pickle.Pickler, values: Sequence[object]) -> None:
             pickler.dump(value)
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
         raise MisconfigurationException(
-            f"{what} cannot be sent to another process ({describe_error(error)}). All that it "
-            "refers to must pickle: make generators, locks and open files inside the worker."
+            f"{what} cannot be sent to another process ({describe_error(error)}). Everything that "
+            "it refers to must be picklable. Create generators, locks and open files inside the "
+            "worker."
         ) from error
 
 
@@ -73,7 +74,10 @@ def unpack(
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: object) -> str | tuple[Any, ...]:
         if is_sharded(obj):
-            raise TypeError("a sharded tensor is only a part; worker.state_dict gives the whole")
+            raise TypeError(
+                "a sharded tensor holds only this rank's shard; worker.state_dict gives full "
+                "tensors"
+            )
         # A Parameter comes back here as its data.
         if type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_meta:
             if not obj.is_cpu:

@@ -18,7 +18,7 @@ R = TypeVar("R")
 
 
 class Engine:
-    """Where and how to run. Making one checks the options and starts nothing.
+    """Runs a function on one device or many. Creating one checks the options, and starts nothing.
 
     :param accelerator: As for `resolve`.
     :param devices: As for `resolve`. Under torchrun, srun or mpirun, this machine's devices.
@@ -26,7 +26,7 @@ class Engine:
         ``"fsdp"``, a `Spec`, or an instance.
     :param precision: ``"32-true"``, ``"bf16-mixed"`` or ``"16-mixed"``.
     :param seed: Seeds Python, NumPy and torch in each worker, and decides shuffled orders.
-    :param timeout: The seconds that a collective may wait.
+    :param timeout: How many seconds a collective call may wait.
     :param registry: Where names are looked up, in place of `torchbay.registry`.
     """
 

@@ -69,8 +69,8 @@ class UnsetTensors:
         if orphans := sorted(set(self._names) - _state_names(model)):
             raise MisconfigurationException(
                 f"The buffers {orphans[:5]} of the {type(model).__name__} were built on the meta "
-                "device, and no checkpoint holds them. Set them in `initialize`, or build them on "
-                "the CPU."
+                "device, and are not persistent, so a checkpoint cannot fill them. Set them in "
+                "`initialize`, or build them on the CPU."
             )
         # Not an error, as the model may rebuild a cache that is on another device than its input.
         if strays := list(_meta_attributes(model)):

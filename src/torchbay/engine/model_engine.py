@@ -131,15 +131,15 @@ def _bring_back(
         outcome.model.load_into(model)
     if names := [*dict.fromkeys(each.name for each in lost if each.root >= len(changes))]:
         warn(
-            f"The step function changed {first_names(names)} in each worker, so the caller's is as "
-            "it was before. Return metrics from the step, collect them in a callback, or start the "
-            "script with torchrun."
+            f"The step function changed {first_names(names)} in the worker processes, and those "
+            "changes are not copied back to this process. Return metrics from the step, collect "
+            "them in a callback, or start the script with torchrun."
         )
     # An object with a state has said what matters about it.
     unsaid = set(range(len(changes))) - outcome.states.keys()
     if names := [each.name for each in lost if each.root in unsaid]:
         warn(
-            f"The workers changed {first_names(names)}, which cannot be sent back, so the caller's "
-            "is as it was before. Say what to keep with state_dict and load_state_dict, or start "
-            "the script with torchrun."
+            f"The workers changed {first_names(names)}, which cannot be sent back, so this process "
+            "still has the old value. Define state_dict and load_state_dict for the state to keep, "
+            "or start the script with torchrun."
         )

@@ -55,9 +55,9 @@ class ModelState:
         found = model.load_state_dict(self.state, strict=False)
         if strange := [*found.unexpected_keys, *found.missing_keys]:
             warn(
-                f"The workers added or removed {first_names(strange)}, which the caller's model "
-                "does not follow. Change the model before the run, or start the script with "
-                "torchrun."
+                f"The workers added or removed {first_names(strange)}, and that change is not "
+                "copied back to your model. Change the model before the run, or start the script "
+                "with torchrun."
             )
 
 

@@ -83,6 +83,7 @@ def _require_use(initialize: object, model: nn.Module, names: list[str]) -> None
         )
     if not names:
         raise MisconfigurationException(
-            f"`initialize` is for a model on the meta device, and the {type(model).__name__} has "
-            "its values already. Build it inside `with torch.device('meta'):`, or leave it out."
+            f"`initialize` is for a model on the meta device, but the {type(model).__name__} "
+            "already has its weights. Build it inside `with torch.device('meta'):`, or leave it "
+            "out."
         )

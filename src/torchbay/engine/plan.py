@@ -51,7 +51,9 @@ class Plan:
         timeout = positive_number("timeout", timeout, most=_LONGEST_TIMEOUT)
         seed = whole_number("seed", seed, least=0, most=_SEEDS**2)
         if seed >= _SEEDS:
-            raise MisconfigurationException(f"seed={seed}: torch takes 64 bits. Pass less.")
+            raise MisconfigurationException(
+                f"seed={seed}: a seed must be below 2**64. Pass a smaller one."
+            )
         cluster = detect_cluster()
         placement = place_in(cluster, accelerator, devices, registry)
         count = len(placement.parallel_devices)

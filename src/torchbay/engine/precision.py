@@ -56,7 +56,7 @@ def require_autocast(kind: str, name: str) -> None:
     if name == FULL:
         return
     problem = (
-        f"precision={name!r} needs autocast, which torch does not have for that type on {kind} "
+        f"precision={name!r} needs autocast, but torch does not support that dtype on {kind} "
         f"devices. Use {FULL!r}."
     )
     try:

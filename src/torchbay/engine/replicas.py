@@ -234,9 +234,10 @@ class Replicas:
             has_changed = not all(map(torch.equal, before, filter(is_dense, added)))
             if any(self._collectives.all_gather(has_changed)):
                 warn(
-                    f"The {type(model).__name__} gained parameters after prepare, with other "
-                    "values on each rank. They are rank 0's now, but this step's gradients came "
-                    "from the others too. Call worker.prepare(model) again after changing a model."
+                    f"The {type(model).__name__} gained parameters after prepare, whose values "
+                    "differed between the ranks. They now have rank 0's values, but this step's "
+                    "gradients were computed before that. Call worker.prepare(model) again after "
+                    "changing a model."
                 )
         self._take_on(model)
 

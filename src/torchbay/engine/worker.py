@@ -35,7 +35,7 @@ O = TypeVar("O", bound=Optimizer)  # noqa: E741 - it pairs with M
 
 
 class Worker(Collectives):
-    """What `Engine.spawn` hands to its function. It cannot be made in any other way.
+    """The object that `Engine.spawn` passes to its function. Do not create one yourself.
 
     Every rank must make the same calls in the same order, except for `to_device`, `autocast` and
     `device_stats`.
@@ -88,14 +88,14 @@ class Worker(Collectives):
         sync_batchnorm: bool = False,
         initialize: Callable[[M], object] | None = None,
     ) -> M | tuple[M, O]:
-        """Move the model in place, give it rank 0's weights, and keep the ranks in step.
+        """Move the model in place, give it rank 0's weights, and keep the ranks in sync.
 
         `optimizer` is a factory that takes the parameters, because moving or sharding a model can
         replace them. With `sync_batchnorm`, batch statistics span all ranks. After adding or
         replacing a layer, prepare the model again.
 
-        `initialize` is for a model built on the meta device: it is called once the parts have
-        memory. Without it, such a model must be loaded before its first use.
+        `initialize` is for a model built on the meta device: it is called once its tensors have
+        been allocated. Without it, such a model must be loaded before its first use.
         """
         require_module(model)
         if optimizer is not None:
@@ -116,20 +116,21 @@ class Worker(Collectives):
         shard: bool | None = None,
         batch_weight: BatchWeight | None = None,
     ) -> PreparedLoader[B]:
-        """This rank's share of the batches, on its device, in as many steps as every other rank.
+        """A loader of this rank's batches, on its device. All ranks take the same number of steps.
 
         :param loader: An iterable of batches, or a function of this worker that returns one.
-        :param accumulate: The batches in each optimizer step.
+        :param accumulate: The number of batches in each optimizer step.
         :param deal: The same as ``shard=True``.
-        :param shard: ``True`` splits the data among the ranks, and ``False`` takes it as this
-            rank's own. By default it is split if it starts alike on all ranks, but a plain list
-            is this rank's own.
-        :param batch_weight: Gives what a batch's loss is a mean over, such as its count of
-            tokens, in place of its samples. It sees the batch on the host.
+        :param shard: ``True`` splits the data among the ranks, and ``False`` means that it is this
+            rank's shard already. By default it is split if its first batches are the same on all
+            ranks, unless it is a plain list.
+        :param batch_weight: Returns the number of items that a batch's loss averages over, such as
+            tokens, to use instead of its number of samples. It gets the batch on the host.
         """
         if deal and shard is False:
             raise MisconfigurationException(
-                "deal=True means shard=True, so it cannot go with shard=False. Pass only shard."
+                "deal=True means shard=True, so it cannot be combined with shard=False. Pass only "
+                "shard."
             )
         if shard is None and (deal or isinstance(loader, Sequence)):
             shard = bool(deal)
@@ -156,7 +157,7 @@ class Worker(Collectives):
             self._mark_step()
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
-        """A context in which gradients only add up locally. Put forward and backward inside."""
+        """A context in which gradients only accumulate locally. Put forward and backward inside."""
         return self._replicas.no_sync(model)
 
     def step(self, optimizer: Optimizer, *, max_norm: float | None = None) -> torch.Tensor | None:
@@ -171,29 +172,29 @@ class Worker(Collectives):
         return norm
 
     def device_stats(self) -> dict[str, float]:
-        """The backend's figures for this device; empty if it has none."""
+        """The backend's statistics for this device, or an empty dict if it has none."""
         return self._hooks.stats(self.device)
 
     @contextlib.contextmanager
     def fork_random(self) -> Iterator[None]:
-        """A context whose random draws leave those that follow unchanged."""
+        """A context that restores the random state on exit."""
         with self._randomness.forked():
             yield
 
     # Any, here and in `load`: a state holds whatever its owner put there.
     def state_dict(self, owner: Stateful) -> dict[str, Any]:
-        """The whole state of a model or an optimizer, on the host, even if it is sharded."""
+        """The full state of a model or an optimizer, on the host, even if it is sharded."""
         state: dict[str, Any] = on_host(owner.state_dict())
         return state
 
     def save(
         self, path: str | os.PathLike[str], contents: Mapping[str, object], *, sharded: bool = False
     ) -> None:
-        """Write one file, all or nothing. If that fails, every rank raises `CheckpointError`.
+        """Write one file atomically. If that fails, every rank raises `CheckpointError`.
 
-        A value is an object with ``state_dict``, or plain data, of which rank 0's is kept. Each
+        Each value is an object with ``state_dict``, or plain data. Rank 0's copy is saved. Each
         rank's random state and the loss scale are saved too. With `sharded`, `path` becomes a
-        folder to which each rank writes its own part.
+        folder to which each rank writes its own shard.
         """
         self._checkpointer.save(path, contents, sharded=flag("sharded", sharded))
 
@@ -202,8 +203,9 @@ class Worker(Collectives):
     ) -> dict[str, Any]:
         """Fill `objects` from a file, restore the random state, and return the file's other keys.
 
-        If the file does not fit, every rank raises `CheckpointError` and nothing is changed.
-        When `objects` are given, a sharded checkpoint does not return other models and optimizers.
+        If the checkpoint does not match the objects, every rank raises `CheckpointError` and
+        nothing is changed. When `objects` are given, a sharded checkpoint does not return other
+        models and optimizers.
         """
         return self._checkpointer.load(path, {} if objects is None else objects)
 

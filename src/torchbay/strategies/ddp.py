@@ -15,12 +15,14 @@ from torchbay.strategies.single import SingleRuntime
 
 @attrs.frozen(kw_only=True)
 class DDP:
-    """A whole model on each device. torch's DistributedDataParallel averages the gradients."""
+    """A full copy of the model on each device, with gradients averaged by torch's DDP."""
 
-    #: The size of a message, in MiB. ``None`` is torch's default of 25.
+    #: The size of a gradient bucket, in MiB. ``None`` is torch's default of 25.
     bucket_cap_mb: float | None = None
-    #: Whether to search each loss's graph first. ``False`` is torch's plain fast path: it always
-    #: overlaps, also under ``torch.compile``, and refuses a gradient that arrives twice.
+    #: Whether to search each loss's graph for unused parameters. With ``False``, the all-reduce
+    #: overlaps with the backward pass even with custom autograd functions or ``torch.compile``,
+    #: and a gradient that arrives twice is an error. With either value, there is no overlap if
+    #: several models have trainable parameters, or if you call ``loss.backward()`` yourself.
     find_unused_parameters: bool = True
     #: As for ``DistributedDataParallel.register_comm_hook``. Any: the state is the hook's own.
     comm_hook: "Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]] | None" = None
@@ -39,7 +41,9 @@ class DDP:
                     "example, comm_hook=powerSGD_hook, comm_state=PowerSGDState."
                 )
         if self.comm_state and not self.comm_hook:
-            raise MisconfigurationException("comm_state has no use alone. Pass comm_hook too.")
+            raise MisconfigurationException(
+                "comm_state is used only with comm_hook. Pass comm_hook too."
+            )
 
     def start(self, context: StrategyContext) -> StrategyRuntime:
         if context.collectives.world_size == 1:

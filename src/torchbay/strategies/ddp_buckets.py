@@ -107,9 +107,9 @@ class GradientBuckets:
             return
         if at in self._reported:
             raise MisconfigurationException(
-                f"A parameter of shape {tuple(self._parameters[at].shape)} got a gradient after "
-                "ddp had sent it, from a backward pass inside the backward pass. Leave "
-                "find_unused_parameters on, or pass use_reentrant=False to checkpoint."
+                f"A parameter of shape {tuple(self._parameters[at].shape)} got another gradient "
+                "from a nested backward pass, after ddp had marked it ready for averaging. Keep "
+                "find_unused_parameters=True, or pass use_reentrant=False to checkpoint."
             )
         self._reported.add(at)
 

@@ -35,8 +35,8 @@ class DriftCheck:
         if names := [name for name, differs in zip(named, drifted, strict=True) if differs]:
             warn(
                 f"After {self._steps} step(s), {names[:3]} of the {type(self._model).__name__} "
-                "differ between the ranks, which ddp does not repair. Look for what each rank "
-                "does to weights, gradients or the learning rate from its own data or random "
-                "numbers, and pass that through worker.all_reduce or worker.broadcast."
+                "differ between the ranks, which ddp does not repair. Look for code that changes "
+                "weights, gradients or the learning rate using one rank's data or random numbers, "
+                "and synchronize it with worker.all_reduce or worker.broadcast."
             )
         return bool(names)

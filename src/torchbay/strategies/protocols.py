@@ -52,7 +52,7 @@ class StrategyContext:
     #: This worker's rank, and the collectives of `Worker`. On several ranks a strategy may also
     #: use ``torch.distributed``, whose default group exists by now.
     collectives: Collectives
-    #: The seconds that a collective may wait.
+    #: How many seconds a collective call may wait.
     timeout: float
 
 
@@ -63,8 +63,8 @@ class BackwardPass:
     #: The loss, already weighted and scaled. The mean of its gradient over the ranks is that of
     #: one device.
     loss: torch.Tensor
-    #: Whether the batch has the weight 0, as when this rank has run out of data. Its gradients are
-    #: best dropped: they may be NaN, and its branches should not count as used.
+    #: Whether the batch has the weight 0, as when this rank has run out of data. Drop its
+    #: gradients: they may be NaN, and its branches should not count as used.
     is_filler: bool = False
 
 
@@ -74,24 +74,24 @@ class OptimizerStep:
 
     #: The optimizer.
     optimizer: torch.optim.Optimizer
-    #: The prepared models whose parameters it holds, in the order of preparing.
+    #: The prepared models whose parameters it holds, in the order in which they were prepared.
     models: Sequence[nn.Module]
 
 
 @runtime_checkable
 class StrategyRuntime(Protocol):
-    """A strategy at work in one worker. It keeps all of that worker's models in step."""
+    """The part of a strategy that runs in one worker, and keeps that worker's models in sync."""
 
     @abstractmethod
     def prepare(self, model: nn.Module, /) -> None:
-        """Take on a model, in place. It is on the device and has rank 0's weights.
+        """Set up a model in place. It is already on the device and has rank 0's weights.
 
         This is called again for a model that has gained parameters.
         """
 
     @abstractmethod
     def no_sync(self, model: nn.Module, /) -> AbstractContextManager[object]:
-        """A context in which the model's gradients need only add up locally."""
+        """A context in which the model's gradients only need to accumulate locally."""
 
     @abstractmethod
     def backward(self, backward: BackwardPass, /) -> None:
@@ -110,29 +110,29 @@ class StrategyRuntime(Protocol):
 
     @abstractmethod
     def close(self) -> None:
-        """Take any hooks off the models. It also runs after a failure, so make no collective."""
+        """Remove any hooks. This also runs after a failure, so it must make no collective call."""
 
 
 @optional_for(StrategyRuntime)
 @runtime_checkable
 class SupportsPrepareInParts(Protocol):
-    """Without it, a runtime gets a model that is whole on the device."""
+    """Without it, a runtime gets a model that has already been moved to the device in full."""
 
     def prepare_in_parts(self, model: nn.Module, place: Callable[[nn.Module], None], /) -> None:
         """Shard a model that is still on the host or the meta device. ``prepare`` follows.
 
-        ``place(part)`` moves that part to the device, and gives it rank 0's weights. It passes
-        over DTensors, and over meta tensors, which get their memory afterwards.
+        ``place(part)`` moves that part to the device, and gives it rank 0's weights. It skips
+        DTensors, and also meta tensors, which are allocated afterwards.
         """
 
 
 @optional_for(StrategyRuntime)
 @runtime_checkable
 class SupportsPrepareOptimizer(Protocol):
-    """Without it, a runtime first sees an optimizer when that steps."""
+    """Without it, a runtime first sees an optimizer at its first step."""
 
     def prepare_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer, /) -> None:
-        """Take on the optimizer that `Worker.prepare` has built for the model, in place."""
+        """Set up the optimizer that `Worker.prepare` has built for the model, in place."""
 
 
 @optional_for(StrategyRuntime)
@@ -149,7 +149,7 @@ class SupportsStep(Protocol):
 
 @runtime_checkable
 class Strategy(Protocol):
-    """A way for several devices to train one model. It holds settings, and must pickle."""
+    """A way for several devices to train one model. It holds settings, and must be picklable."""
 
     @abstractmethod
     def start(self, context: StrategyContext, /) -> StrategyRuntime:

@@ -69,6 +69,6 @@ class Checkpoints:
 
 def would_overwrite(last: Path) -> CheckpointError:
     return CheckpointError(
-        f"{last} exists, and a new fit never overwrites a checkpoint. Pass resume=True to go on "
+        f"{last} exists, and a new fit never overwrites a checkpoint. Pass resume=True to continue "
         "from it, or choose another checkpoint_dir."
     )

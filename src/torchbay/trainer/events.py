@@ -19,7 +19,7 @@ from torchbay.trainer.paths import checked_path
 
 @attrs.frozen
 class Event:
-    """A moment in a fit. Every worker calls its own copy of each callback."""
+    """The argument of a callback's methods. Every worker calls its own copy of each callback."""
 
     #: This worker.
     worker: Worker
@@ -31,7 +31,7 @@ class Event:
     epoch: int
     #: The optimizer steps so far, across resumes.
     step: int
-    #: After an epoch, its row of the history. After a validation, its figures, or the whole row
+    #: After an epoch, its row of the history. After a validation, its metrics, or the whole row
     #: if it ends an epoch. After a step, the means over this rank's batches in that step, with
     #: ``"train/lr"`` and ``"train/grad_norm"``: each is read from the device only if looked up.
     metrics: Mapping[str, float]
@@ -43,7 +43,7 @@ class Event:
         self._stop()
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Write a file that ``fit(resume=path)`` goes on from. Every rank must call this."""
+        """Write a file that ``fit(resume=path)`` can resume from. Every rank must call this."""
         self._save(checked_path("path", path))
 
 
@@ -76,7 +76,7 @@ class OnEpochEnd(Protocol):
     """A callback for each epoch."""
 
     def on_epoch_end(self, event: Event, /) -> None:
-        """Called after each epoch's validation, also if a limit cut the epoch short."""
+        """Called after each epoch's validation, even if a limit cut the epoch short."""
 
 
 @runtime_checkable
@@ -84,7 +84,7 @@ class OnFitEnd(Protocol):
     """A callback for the end of a fit."""
 
     def on_fit_end(self, event: Event, /) -> None:
-        """Called last, also after a failure. Other ranks may have gone: make no collective."""
+        """Called last, even after a failure, so it must make no collective call."""
 
 
 Callback: TypeAlias = OnFitStart | OnStepEnd | OnValidationEnd | OnEpochEnd | OnFitEnd
@@ -102,7 +102,7 @@ def checked_callbacks(callbacks: Iterable[Callback]) -> tuple[Callback, ...]:
     given: object = callbacks
     if not isinstance(given, Iterable):
         raise ContractError(
-            f"callbacks={short_repr(given)}: this must be a list. Put it in brackets."
+            f"callbacks={short_repr(given)}: this must be a list. Pass callbacks=[...]."
         )
     listing = tuple(callbacks)
     for callback in listing:

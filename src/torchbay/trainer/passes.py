@@ -56,15 +56,15 @@ def warn_if_miscounted(job: Pass, first: WeightedBatch[object]) -> None:
         warn(
             f"The first batch is weighted as {first.samples} samples, by the length of its first "
             f"tensor, but its other tensors have the lengths {short_repr(lengths[1:])}. Pass a "
-            "batch_weight that gives what the loss is a mean over, such as the count of samples."
+            "batch_weight that returns the number of items that the loss averages over."
         )
 
 
 def no_batches(role: str) -> MisconfigurationException:
     return MisconfigurationException(
-        f"The {role} gave no batches, or only ones of weight 0, and a pass needs one. Check its "
-        "data set and drop_last. A generator is used up after one pass: give the function that "
-        "makes it."
+        f"The {role} gave no batches, or only batches of weight 0. Check its data set and "
+        "drop_last. A generator is exhausted after one epoch, so pass a function that returns a "
+        "new one."
     )
 
 
@@ -110,8 +110,9 @@ class Evaluator:
             outputs = [self._on_host(at, each, output) for at, each, output in steps]
         if self._loader.indices is None and _is_shuffled(loader := self._job.loader):
             warn(
-                f"The {type(loader).__name__} iterates in its own way, so predictions come in its "
-                "order, and not in that of the data set. Turn its shuffling off."
+                "torchbay cannot tell which samples are in the batches of the "
+                f"{type(loader).__name__}, so predictions are in the loader's order, not the data "
+                "set's. Turn its shuffling off."
             )
         outputs = self._gathered(outputs, "prediction")
         return _joined(outputs, _data_set_order(outputs))
@@ -178,8 +179,8 @@ def _checked_figures(found: object, means: Mapping[str, float]) -> dict[str, flo
         )
     if taken := [name for name in found if name in means]:
         raise ContractError(
-            f"compute_metrics returned {short_repr(taken)}, which the step returns too. Give one "
-            "of them another name."
+            f"compute_metrics returned {short_repr(taken)}, which the step function returns too. "
+            "Give one of them another name."
         )
     return {name: as_float(name, value) for name, value in found.items()}
 

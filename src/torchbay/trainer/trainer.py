@@ -46,21 +46,24 @@ R = TypeVar("R")
 class Trainer:
     """A training loop for any ``nn.Module``. Options that are not listed are those of `Engine`.
 
-    :param max_epochs: A fit ends at the first limit that it reaches. With none it is one epoch.
+    :param max_epochs: A fit ends at the first limit that it reaches. With no limit, it runs one
+        epoch.
     :param max_steps: Counts optimizer steps, across resumes.
-    :param accumulate_grad_batches: The batches in each optimizer step.
-    :param gradient_clip_val: The most that the gradients' total norm may be.
+    :param accumulate_grad_batches: The number of batches in each optimizer step.
+    :param gradient_clip_val: The maximum total norm of the gradients.
     :param sync_batchnorm: Whether batch statistics span all ranks.
     :param checkpoint_dir: Where ``last.pt`` is written: after each epoch, at a limit, on SIGTERM.
-    :param checkpoint_every: Also write it after every so many optimizer steps.
+    :param checkpoint_every: Also write it every n optimizer steps.
     :param callbacks: Objects with any of the methods of `OnFitStart`, `OnStepEnd`,
         `OnValidationEnd`, `OnEpochEnd` and `OnFitEnd`.
     :param progress: Whether to show a bar, in a terminal or a notebook.
-    :param validate_every: Also validate after every so many optimizer steps.
-    :param limit_val_batches: The most batches that each device takes in a fit's validation.
-    :param shard: ``True`` splits every loader among the ranks, and ``False`` takes each as that
-        rank's own. By default a loader is split if it starts alike on all ranks.
-    :param sharded_checkpoints: Whether a checkpoint is a folder to which each rank writes its part.
+    :param validate_every: Also validate every n optimizer steps.
+    :param limit_val_batches: The maximum number of batches per device in a fit's validation.
+    :param shard: ``True`` splits every loader among the ranks, and ``False`` means that each rank
+        has its own shard already. By default a loader is split if its first batches are the same on
+        all ranks.
+    :param sharded_checkpoints: Whether a checkpoint is a folder to which each rank writes its
+        shard.
     """
 
     def __init__(
@@ -138,7 +141,7 @@ class Trainer:
 
     @property
     def rank(self) -> int:
-        """In a run, this worker's rank. Outside one, torchrun's, or 0."""
+        """In a run, this worker's rank. Outside one, the rank that torchrun gave it, or 0."""
         return self._place.rank
 
     @property
@@ -177,16 +180,16 @@ class Trainer:
             scalars, each a mean over the batch.
         :param optimizer: A factory that takes the parameters.
         :param scheduler: A factory that takes the optimizer.
-        :param resume: A checkpoint to go on from. ``True`` means ``last.pt``, if there is one.
+        :param resume: A checkpoint to resume from. ``True`` means ``last.pt``, if there is one.
         :param val_step: Takes the place of `step` in validation.
-        :param batch_weight: Gives what a batch's loss is a mean over, such as its count of tokens,
-            in place of its samples. It sees the batch on the host.
-        :param compute_metrics: Gets the tensors with a row for each sample that the validation
-            step returned, joined as in `predict`, and returns names and numbers.
+        :param batch_weight: Returns the number of items that a batch's loss averages over, such as
+            tokens, to use instead of its number of samples. It gets the batch on the host.
+        :param compute_metrics: Gets the per-sample tensors that the validation step returned,
+            concatenated as in `predict`, and returns a mapping from names to numbers.
         :param scheduler_interval: Whether the scheduler steps after each optimizer step or epoch.
-        :param monitor: What ``ReduceLROnPlateau`` follows, after each validation.
-        :param initialize: For a model built on the meta device: called once its parts have memory.
-            Without it, such a model must be resumed from a checkpoint.
+        :param monitor: The metric that ``ReduceLROnPlateau`` gets after each validation.
+        :param initialize: For a model built on the meta device: called once its tensors have been
+            allocated. Without it, such a model must be resumed from a checkpoint.
         """
         if self._current is not None:
             raise MisconfigurationException(
@@ -251,9 +254,9 @@ class Trainer:
         return self._run_pass(model, job, Evaluator.evaluate)
 
     def predict(self, model: M, loader: Loader, *, step: Callable[[M, Any], object]) -> Any:
-        """What `step` returns, on the host, joined in the order of the data set.
+        """What `step` returns, on the host, concatenated in the order of the data set.
 
-        Tensors are joined along their first dimension, also inside tuples and mappings.
+        Tensors are concatenated along their first dimension, even inside tuples and mappings.
         """
         return self._run_pass(model, Pass(loader=loader, step=step), Evaluator.predict)
 
