@@ -1,7 +1,7 @@
 """Noticing replicas that have come to differ, whatever the program did to cause it."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchbay.core.messages import warn
 from torchbay.distributed.collectives import Collectives
@@ -9,6 +9,8 @@ from torchbay.distributed.collectives import Collectives
 _MOST_STEPS_BETWEEN_CHECKS = 1024
 # Machines of different makes may round an optimizer's arithmetic differently.
 _TOLERANCE = 1e-5
+# On the host, a temporary of this many elements stays in the cache.
+_CHUNK = 2**16
 
 
 class DriftCheck:
@@ -28,10 +30,9 @@ class DriftCheck:
         named = {n: p for n, p in self._model.named_parameters() if p.is_floating_point()}
         if not named:
             return False
-        sums = [t.sum(dtype=torch.float32) for each in named.values() for t in (each, each.abs())]
-        by_rank = torch.stack(self._collectives.all_gather(torch.stack(sums).cpu().view(-1, 2)))
-        spreads = (by_rank.amax(0) - by_rank.amin(0)).amax(1)
-        drifted = (spreads > _TOLERANCE * by_rank[0, :, 1]).tolist()
+        own = torch.stack([_sums(each) for each in named.values()]).cpu()
+        highest, negated_lowest = self._collectives.all_reduce(torch.stack([own, -own]), "max")
+        drifted = ((highest + negated_lowest).amax(1) > _TOLERANCE * highest[:, 1]).tolist()
         if names := [name for name, differs in zip(named, drifted, strict=True) if differs]:
             warn(
                 f"After {self._steps} step(s), {names[:3]} of the {type(self._model).__name__} "
@@ -40,3 +41,11 @@ class DriftCheck:
                 "and synchronize it with worker.all_reduce or worker.broadcast."
             )
         return bool(names)
+
+
+def _sums(parameter: Tensor) -> Tensor:
+    """The sum of its values, and that of their magnitudes."""
+    is_chunked = parameter.is_cpu and parameter.layout == torch.strided
+    chunks = torch.split(parameter.reshape(-1), _CHUNK) if is_chunked else [parameter]
+    sums = [t.sum(dtype=torch.float32) for each in chunks for t in (each, each.abs())]
+    return torch.stack(sums).view(-1, 2).sum(0)
