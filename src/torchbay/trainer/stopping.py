@@ -4,7 +4,7 @@ import time
 
 from torchbay.engine.model_engine import ModelRun
 
-_QUICK_SECONDS = 0.1
+_QUICK_SECONDS = 1.0
 _MOST_STEPS_UNASKED = 16
 
 
