@@ -142,7 +142,10 @@ class Replicas:
 
     def step(self, optimizer: Optimizer, max_norm: float | None) -> Tensor | None:
         if self._direct is None:
-            return self._clip_and_step(optimizer, max_norm)
+            if max_norm is not None:
+                return self._clip_and_step(optimizer, max_norm)
+            optimizer.step()
+            return None
         held = _parameters_of(optimizer)
         if self._scaler and not self._has_scaled and _has_gradients(optimizer):
             raise MisconfigurationException(
