@@ -1,4 +1,4 @@
-"""Print a Markdown table of median ratios, with their quartiles."""
+"""Print a Markdown table of median ratios, with their confidence intervals."""
 
 import argparse
 import importlib
@@ -18,7 +18,7 @@ parser = argparse.ArgumentParser(prog="tox -e bench --", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
 options = parser.parse_args()
 
-print("| Measure | Baseline | Contender | Ratio | Quartiles |\n|---|---|---|---|---|")
+print("| Measure | Baseline | Contender | Ratio | 95% interval |\n|---|---|---|---|---|")
 for part in options.only:
     rows, shown = list(importlib.import_module(f"tests.benchmarks.{part}").measure()), None
     for row in rows:

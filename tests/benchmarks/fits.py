@@ -1,32 +1,41 @@
-"""A whole fit on two processes under torchrun: set-up, one epoch, and its checkpoint."""
+"""A whole fit on two processes under torchrun: set-up, one epoch, and its checkpoint.
+
+A shared machine's speed drifts by a tenth in the seconds that a fit takes. So the contenders' fits
+run as coroutines that take turns every few steps, and each is charged the time of its own turns.
+"""
 
 import functools
+import gc
 import itertools
 import logging
+import random
 import shutil
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
+import greenlet
 import lightning
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.benchmarks import tasks
-from tests.benchmarks.problem import mlp, sgd, step
-from tests.benchmarks.ratios import interleaved, ratios, timed
+from tests.benchmarks import problem, tasks
+from tests.benchmarks.lightning_peer import QUIET, Module
+from tests.benchmarks.problem import mlp, sgd
+from tests.benchmarks.ratios import ratios
 from tests.support.processes import agents, results
 from torchbay import Trainer
 
-#: The model, its data, the steps in a fit, and the rounds.
+#: The model, its data, the steps in a fit and in a turn, and the rounds.
 CASES = {
-    "MLP": (mlp, tasks.points, 300, 9),
-    "transformer": (tasks.transformer, tasks.sentences, 20, 5),
+    "MLP": (mlp, tasks.points, 300, 30, 15),
+    "transformer": (tasks.transformer, tasks.sentences, 20, 1, 21),
 }
 
 
-def by_hand(model, loader, folder):
+def by_hand(model, loader, folder, step):
     wrapped, optimizer = DistributedDataParallel(model), sgd(model.parameters())
     total = torch.zeros(())
     for batch in loader:
@@ -42,40 +51,31 @@ def by_hand(model, loader, folder):
     dist.barrier()
 
 
-def with_trainer(model, loader, folder):
+def with_trainer(model, loader, folder, step):
     trainer = Trainer(accelerator="cpu", checkpoint_dir=folder, progress=False)
     assert trainer.world_size == 2
-    trainer.fit(model, loader, step=step, optimizer=sgd)
+
+    def step_without_hooks(model, batch):
+        # Our hooks on every optimizer in the process must not slow the others' turns.
+        hooks = trainer._current.worker._replicas._direct
+        hooks.is_paused = True
+        loss = step(model, batch)
+        hooks.is_paused = False
+        return loss
+
+    trainer.fit(model, loader, step=step_without_hooks, optimizer=sgd)
 
 
-class Module(lightning.LightningModule):
-    def __init__(self, net):
-        super().__init__()
-        self.net = net
-
+class Logging(Module):
     def training_step(self, batch):
-        loss = step(self.net, batch)
+        loss = super().training_step(batch)
         self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
         return loss
 
-    def configure_optimizers(self):
-        return sgd(self.parameters())
 
-
-def with_lightning(model, loader, folder):
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        devices=2,
-        strategy="ddp",
-        max_epochs=1,
-        default_root_dir=folder,
-        logger=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        trainer.fit(Module(model), loader)
+def with_lightning(model, loader, folder, step):
+    trainer = lightning.Trainer(devices=2, strategy="ddp", default_root_dir=folder, **QUIET)
+    trainer.fit(Logging(model, step), loader)
 
 
 FITS = {
@@ -85,37 +85,66 @@ FITS = {
 }
 
 
-def take_turns(folder):
-    dist.init_process_group("gloo")
-    logging.getLogger("lightning").setLevel(logging.ERROR)
-    rank, numbers = dist.get_rank(), itertools.count()
+def take_turns(fits, steps_in_a_turn, shuffler):
+    """Each fit's seconds. Both ranks shuffle alike, so their collectives pair up."""
 
-    def turn(fit, make_model, loader):
-        model, own = make_model(), folder / f"fit-{next(numbers)}"
-        own.mkdir(exist_ok=True)
+    def yielding(counter, model, batch):
+        if next(counter) % steps_in_a_turn == 0:
+            greenlet.getcurrent().parent.switch()
+        return problem.step(model, batch)
+
+    running = {
+        name: greenlet.greenlet(
+            functools.partial(fit, functools.partial(yielding, itertools.count()))
+        )
+        for name, fit in fits.items()
+    }
+    seconds = dict.fromkeys(fits, 0.0)
+    while names := [name for name, each in running.items() if not each.dead]:
+        for name in shuffler.sample(names, len(names)):
+            started = time.perf_counter()
+            running[name].switch()
+            seconds[name] += time.perf_counter() - started
+    return seconds
+
+
+def run_rounds(folder):
+    dist.init_process_group("gloo")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    rank, numbers, shuffler = dist.get_rank(), itertools.count(), random.Random(0)
+
+    def one_round(make_model, loaders, steps_in_a_turn):
+        folders = {name: folder / f"fit-{next(numbers)}" for name in FITS}
+        for each in folders.values():
+            each.mkdir(exist_ok=True)
+        fits = {
+            name: functools.partial(fit, make_model(), loaders.of(name), folders[name])
+            for name, fit in FITS.items()
+        }
+        gc.collect()
         dist.barrier()
-        seconds = timed(fit, model, loader, own)()
+        seconds = take_turns(fits, steps_in_a_turn, shuffler)
         dist.barrier()
-        if rank == 0:
-            assert any(each.suffix in (".pt", ".ckpt") for each in own.rglob("*"))
-            shutil.rmtree(own)
+        for each in folders.values() if rank == 0 else ():
+            assert any(file.suffix in (".pt", ".ckpt") for file in each.rglob("*"))
+            shutil.rmtree(each)
         return seconds
 
     figures = {}
-    for name, (make_model, rows, steps, rounds) in CASES.items():
+    for name, (make_model, rows, steps, steps_in_a_turn, rounds) in CASES.items():
         for kind, loaders in tasks.loaders(rows(steps), rank).items():
-            turns = {
-                contender: functools.partial(turn, fit, make_model, loaders.of(contender))
-                for contender, fit in FITS.items()
-            }
-            figures[f"{name}, {kind}"] = interleaved(turns, rounds)
+            one_round(make_model, loaders, steps_in_a_turn)  # To warm up.
+            gc.freeze()  # As in `interleaved`.
+            found = [one_round(make_model, loaders, steps_in_a_turn) for _ in range(rounds)]
+            figures[f"{name}, {kind}"] = {each: [one[each] for one in found] for each in FITS}
     return figures
 
 
 def measure():
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        with agents(f"{__name__}:take_turns", folder, nodes=1, per_node=2) as (agent,):
+        with agents(f"{__name__}:run_rounds", folder, nodes=1, per_node=2) as (agent,):
             assert agent.wait() == 0, (folder / "node-0.log").read_text()
         first, _ = results(folder, 2)
     for name, figures in first.items():

@@ -1,6 +1,7 @@
 """A whole run on one device and one thread, set-up included."""
 
 import contextlib
+import functools
 import logging
 import os
 import threading
@@ -13,12 +14,13 @@ import lightning
 import torch
 
 from tests.benchmarks import problem
+from tests.benchmarks.lightning_peer import QUIET, Module
 from tests.benchmarks.problem import mlp, sgd, step
 from tests.benchmarks.ratios import interleaved, ratios, timed
 from torchbay import Engine, Trainer
 
 STEPS = 1000
-ROUNDS = 31
+ROUNDS = 51
 
 
 def plain(batches):
@@ -61,30 +63,11 @@ def with_ignite(batches):
     trainer.run(batches, epoch_length=STEPS)
 
 
-class Module(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.net = mlp()
-
-    def training_step(self, batch):
-        return step(self.net, batch)
-
-    def configure_optimizers(self):
-        return sgd(self.parameters())
-
-
 def with_lightning(batches):
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        max_epochs=1,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
+    trainer = lightning.Trainer(enable_checkpointing=False, **QUIET)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        trainer.fit(Module(), _OneLoader(batches))
+        trainer.fit(Module(mlp(), step), _OneLoader(batches) if type(batches) is list else batches)
 
 
 class _OneLoader:
@@ -119,32 +102,22 @@ def measure():
     torch.set_num_threads(1)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    batches = problem.make_batches(STEPS)
     with pseudo_terminal() as terminal:
-        contenders = {
-            "plain loop": timed(plain, batches),
-            "torchbay Worker": timed(with_worker, batches),
-            "torchbay Trainer": timed(with_trainer, batches),
-            "torchbay Trainer, with bar": timed(with_bar, batches, terminal),
-            "Ignite": timed(with_ignite, batches),
-            "Fabric": timed(with_fabric, batches),
-            "Accelerate": timed(with_accelerate, batches),
-            "Lightning Trainer": timed(with_lightning, batches),
+        runs = {
+            "plain loop": plain,
+            "torchbay Worker": with_worker,
+            "torchbay Trainer": with_trainer,
+            "torchbay Trainer, with bar": functools.partial(with_bar, terminal=terminal),
+            "Ignite": with_ignite,
+            "Fabric": with_fabric,
+            "Accelerate": with_accelerate,
+            "Lightning Trainer": with_lightning,
         }
-        figures = interleaved(contenders, ROUNDS)
-    yield from ratios("Step, one process", figures, "µs", 1e6 / STEPS)
-    for kind, make in problem.loaders(batches).items():
-        if kind != "list":
-            yield from _on_loader(kind, make)
+        for kind, make in problem.loaders(problem.make_batches(STEPS)).items():
+            contenders = {name: timed(_on_a_new_loader, run, make) for name, run in runs.items()}
+            figures = interleaved(contenders, ROUNDS)
+            yield from ratios(f"Step, one process, {kind}", figures, "µs", 1e6 / STEPS)
 
 
-def _on_loader(kind, make):
-    runs = {
-        "plain loop": plain,
-        "torchbay Worker": with_worker,
-        "torchbay Trainer": with_trainer,
-        "Ignite": with_ignite,
-        "Fabric": with_fabric,
-    }
-    contenders = {name: timed(lambda run: run(make()), run) for name, run in runs.items()}
-    return ratios(f"Step, {kind}", interleaved(contenders, ROUNDS), "µs", 1e6 / STEPS)
+def _on_a_new_loader(run, make):
+    run(make())

@@ -1,6 +1,7 @@
 """Taking turns, so that a machine's drift falls on every contender alike."""
 
 import gc
+import math
 import random
 import statistics
 import time
@@ -13,7 +14,7 @@ class Ratio:
     measure: str
     contender: str
     median: float
-    #: The quartiles over rounds.
+    #: The median's 95% confidence interval. Below 6 rounds, the lowest and the highest ratio.
     low: float
     high: float
     #: The baseline's own median, with its unit.
@@ -39,8 +40,15 @@ def ratios(measure, figures, unit, scale=1.0):
     baseline = f"{base_name}: {statistics.median(base) * scale:.0f} {unit}"
     for name, theirs in others:
         per_round = [ours / plain for ours, plain in zip(theirs, base, strict=True)]
-        low, median, high = statistics.quantiles(per_round, method="inclusive")
-        yield Ratio(measure, name, median, low, high, baseline)
+        yield Ratio(measure, name, statistics.median(per_round), *interval(per_round), baseline)
+
+
+def interval(values):
+    """From order statistics, because timings have no tidy distribution."""
+    ordered, count, left_out = sorted(values), len(values), 0
+    while sum(math.comb(count, k) for k in range(left_out + 2)) <= 0.025 * 2**count:
+        left_out += 1
+    return ordered[left_out], ordered[-1 - left_out]
 
 
 def timed(function, *arguments):

@@ -29,9 +29,9 @@ class Case:
 
 FAST = DDP(find_unused_parameters=False)
 CASES = [
-    Case("MLP, find_unused_parameters=False", mlp, tasks.points, 100, 21, FAST, PLAIN),
-    Case("MLP", mlp, tasks.points, 100, 21, DDP(), SEARCHING),
-    Case("transformer", tasks.transformer, tasks.sentences, 3, 15, DDP(), PLAIN),
+    Case("MLP, find_unused_parameters=False", mlp, tasks.points, 100, 41, FAST, PLAIN),
+    Case("MLP", mlp, tasks.points, 100, 41, DDP(), SEARCHING),
+    Case("transformer", tasks.transformer, tasks.sentences, 2, 41, DDP(), PLAIN),
 ]
 
 
