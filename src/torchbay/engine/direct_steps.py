@@ -1,12 +1,10 @@
 """Telling the strategy of ``optimizer.step()`` calls that do not go through `Worker.step`."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -14,6 +12,7 @@ from torch.optim.optimizer import (
 )
 
 from torchbay.distributed.collectives import Collectives
+from torchbay.engine.compiling import never_compiled
 from torchbay.strategies.protocols import OptimizerStep
 
 
@@ -31,10 +30,8 @@ class DirectSteps:
         self._unfinished: OptimizerStep | None = None
         #: Set while `Worker.step` is at work.
         self.is_paused = False
-        before, after = functools.partial(self._before), functools.partial(self._after)
-        # A compiled step cannot trace these. The public `disable` would import the compiler now.
-        cleanups.enter_context(register_optimizer_step_pre_hook(_disable_dynamo(before)))
-        cleanups.enter_context(register_optimizer_step_post_hook(_disable_dynamo(after)))
+        cleanups.enter_context(register_optimizer_step_pre_hook(never_compiled(self._before)))
+        cleanups.enter_context(register_optimizer_step_post_hook(never_compiled(self._after)))
 
     # Any, here and below: the arguments of `Optimizer.step`, whatever they are.
     def _before(

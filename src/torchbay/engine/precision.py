@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import numbers
 import warnings
 from collections.abc import Callable
@@ -74,7 +73,7 @@ def require_autocast(kind: str, name: str) -> None:
 def autocaster(kind: str, name: str) -> Callable[[], AbstractContextManager[object]]:
     if name == FULL:
         nothing = contextlib.nullcontext()  # Even a disabled autocast slows a small step by 5%.
-        return itertools.repeat(nothing).__next__  # Quicker to call than a lambda.
+        return lambda: nothing
     return functools.partial(torch.autocast, kind, DTYPES[name])
 
 

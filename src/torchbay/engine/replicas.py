@@ -73,7 +73,9 @@ class Replicas:
         #: ``None`` where no strategy has to hear of a step.
         self._direct: DirectSteps | None = None
         self._has_scaled = False
-        if scaler or not self._is_single:
+        #: Whether `backward` and `step` add nothing to torch's own.
+        self.is_plain = self._is_single and not scaler
+        if not self.is_plain:
             self._direct = DirectSteps(
                 self._begin_direct_step, self._runtime.after_step, self._collectives, cleanups
             )

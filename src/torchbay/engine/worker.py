@@ -21,6 +21,7 @@ from torchbay.data.loader import LoaderContext, PreparedLoader
 from torchbay.data.sharding import BatchWeight
 from torchbay.distributed.collectives import Collectives
 from torchbay.distributed.groups import Group
+from torchbay.engine.compiling import compiled_only_with_its_caller, never_compiled
 from torchbay.engine.models import require_module
 from torchbay.engine.optimizers import OptimizerFactory, require_factory
 from torchbay.engine.plan import Plan
@@ -55,6 +56,9 @@ class Worker(Collectives):
         self._autocast = autocaster(device.type, plan.precision)
         scaler = LossScaler(device.type) if plan.precision == "16-mixed" else None
         self._replicas = Replicas(plan, device, group, scaler, self._is_filler, cleanups)
+        self._backward, self._step = self._replicas.backward, self._replicas.step
+        if not self._replicas.is_plain:  # torch.compile cannot trace a strategy.
+            self._backward, self._step = never_compiled(self._backward), never_compiled(self._step)
         self._checkpointer = Checkpointer(self, randomness, scaler)
         pinned = bool(self._hooks.pinned_transfers and self._hooks.pinned_transfers())
         self._move = mover(device, pinned=pinned)
@@ -150,9 +154,10 @@ class Worker(Collectives):
         """A context for the forward pass, in the run's precision."""
         return self._autocast()
 
+    @compiled_only_with_its_caller
     def backward(self, loss: torch.Tensor, *, weight: float = 1.0) -> None:
         """Backpropagate ``loss * weight``, and average the gradients over the ranks."""
-        self._replicas.backward(loss, weight)
+        self._backward(loss, weight)
         if self._mark_step:
             self._mark_step()
 
@@ -166,7 +171,7 @@ class Worker(Collectives):
         With `max_norm`, it returns the norm before clipping, on the device.
         """
         limit = None if max_norm is None else positive_number("max_norm", max_norm)
-        norm = self._replicas.step(optimizer, limit)
+        norm = self._step(optimizer, limit)
         if self._mark_step:
             self._mark_step()
         return norm
