@@ -183,3 +183,22 @@ def test_a_loader_subclass_is_told_each_epoch():
         return [batch.tolist() for _ in range(2) for batch in batches]
 
     assert run(job) == [[0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize(("batch_size", "is_stream"), [(1, False), (1, True), (None, False)])
+def test_what_a_loader_subclass_changes_for_an_epoch_is_used(batch_size, is_stream):
+    class Growing(torch.utils.data.DataLoader):
+        def set_epoch(self, epoch):
+            self.collate_fn = lambda rows: torch.tensor(rows).view(-1) + 10 * epoch
+            if self.batch_sampler is not None:
+                self.batch_sampler.batch_size = 1 + epoch
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter([1, 2])
+
+    def job(worker):
+        batches = worker.prepare_loader(Growing(Stream() if is_stream else [1, 2], batch_size))
+        return [batch.tolist() for _ in range(2) for batch in batches]
+
+    assert run(job) == [[1], [2], *([[11, 12]] if batch_size else [[11], [12]])]

@@ -95,6 +95,12 @@ def copy_of(loader: AnyDataLoader, **changes: object) -> AnyDataLoader:
     return twin
 
 
+def keeping_workers(new: AnyDataLoader, old: AnyDataLoader) -> AnyDataLoader:
+    """The new copy of a loader, with the old one's persistent workers."""
+    new._iterator = old._iterator  # noqa: SLF001 - where torch keeps them
+    return new
+
+
 def collating(loader: AnyDataLoader, config: ShardConfig) -> dict[str, object]:
     """The changes for `copy_of` that make the loader yield `Collated` records."""
     return {

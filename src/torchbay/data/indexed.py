@@ -16,6 +16,7 @@ from torchbay.data.dataloaders import (
     copy_of,
     index_sampler_name,
     is_plain,
+    keeping_workers,
     seed_workers,
 )
 from torchbay.data.position import Outline, Position, Snapshot
@@ -34,8 +35,8 @@ class IndexedSource(Generic[B]):
         self._indices = IndexBatches(loader, config, is_split)
         self._relay = Relay()
         self._pins = (config.pinned or loader.pin_memory) and is_plain(loader)
-        changes = collating(loader, config) if self._pins else {}
-        self._loader = copy_of(loader, **changes, **{index_sampler_name(loader): self._relay})
+        self._given = loader
+        self._loader = self._copy()
         self.outline = Outline()
 
     def steps(self) -> int | None:
@@ -43,6 +44,7 @@ class IndexedSource(Generic[B]):
 
     def read(self, start: Position) -> Reading[B]:
         epoch = self._indices.from_position(start)
+        self._loader = keeping_workers(self._copy(), self._loader)  # set_epoch may change it.
         self.outline = epoch.outline
         peers = self._config.peers
         # Any: an idle rank's batches are lists of indices until it has been lent one.
@@ -58,6 +60,10 @@ class IndexedSource(Generic[B]):
 
     def snapshots(self, done: int, *, is_mid_window: bool) -> tuple[Snapshot, ...]:
         return ()
+
+    def _copy(self) -> AnyDataLoader:
+        changes = collating(self._given, self._config) if self._pins else {}
+        return copy_of(self._given, **changes, **{index_sampler_name(self._given): self._relay})
 
     def _load(self, epoch: EpochIndices, start: Position) -> Iterator[WeightedBatch[B]]:
         loader, prefetch = self._loader, self._config.prefetch

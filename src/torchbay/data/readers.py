@@ -22,6 +22,7 @@ from torchbay.data.dataloaders import (
     has_state,
     is_indexed,
     is_plain,
+    keeping_workers,
     length_of,
     seed_workers,
     yields_what_it_collates,
@@ -30,7 +31,13 @@ from torchbay.data.digests import digest
 from torchbay.data.isolation import IsolatedRng
 from torchbay.data.position import Position, Snapshot
 from torchbay.data.rng import host_state, set_host_state
-from torchbay.data.samplers import generators_of, rank_samplers, tell_epoch, with_inner_samplers
+from torchbay.data.samplers import (
+    generators_of,
+    rank_samplers,
+    tell_epoch,
+    tell_loader_epoch,
+    with_inner_samplers,
+)
 from torchbay.data.sharding import Indices, WeightedBatch
 
 B = TypeVar("B")
@@ -46,6 +53,9 @@ class Reader(Generic[B]):
         self._samplers: list[object] = []
         #: For a plain loader without a batch size: its sampler, which we draw from ourselves.
         self._sampler: Iterable[object] | None = None
+        self._relay = Relay()
+        #: A loader that iterates as torch's does. Its copy has no state, so each pass has its own.
+        self._plain = loader if isinstance(loader, DataLoader) and is_plain(loader) else None
         if isinstance(loader, DataLoader):
             self._loader = self._copy(loader)
         self.has_state = has_state(loader)
@@ -77,6 +87,9 @@ class Reader(Generic[B]):
         if type(loader) in (list, tuple):
             self._batches = map(WeightedBatch, loader, map(count_samples, loader))
             return
+        if self._plain is not None:
+            tell_loader_epoch(start.epoch, self._plain)
+            self._loader = loader = keeping_workers(self._copy(self._plain), loader)
         seed = self._config.epoch_seed(start.seed, start.epoch)
         self._rng = rng = IsolatedRng(seed, generators_of(self._samplers))
         with rng:
@@ -84,9 +97,10 @@ class Reader(Generic[B]):
                 loader.load_state_dict(copy.deepcopy(snapshot.state))
                 loader.state_dict()  # torchdata applies a state only when it is next asked.
                 rng.reseed()
-        tell_epoch(start.epoch, *self._samplers, loader)
+        if self._plain is None:
+            dataset = loader.dataset if isinstance(loader, DataLoader) else None
+            tell_epoch(start.epoch, *self._samplers, loader, dataset)
         if isinstance(loader, DataLoader):
-            tell_epoch(start.epoch, loader.dataset)
             seed_workers(loader, start.seed, start.epoch, worker_rank)
         config = self._config
         self._batches = safe_to_hold(
@@ -139,7 +153,7 @@ class Reader(Generic[B]):
         if yields_what_it_collates(loader) and (is_pinned or loader.batch_sampler is not None):
             changes |= collating(loader, self._config)
         if is_indexed(loader) and is_plain(loader) and isinstance(sampler, Iterable):
-            self._sampler, changes["sampler"] = sampler, Relay()
+            self._sampler, changes["sampler"] = sampler, self._relay
         return copy_of(loader, **changes)
 
     def _read(
@@ -179,7 +193,7 @@ class Reader(Generic[B]):
         if self._sampler is None:
             return None
         to_load, to_yield = itertools.tee(self._sampler)
-        self._loader.sampler.items = to_load
+        self._relay.items = to_load
         return to_yield.__next__
 
     def _after_first(self, batch: object, resumed: Snapshot | None) -> None:

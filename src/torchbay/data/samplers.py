@@ -45,12 +45,10 @@ class EpochIndices:
 class IndexBatches:
     def __init__(self, loader: AnyDataLoader, config: ShardConfig, is_split: bool) -> None:
         self._config, self._is_split, self._loader = config, is_split, loader
-        name, peers = index_sampler_name(loader), config.peers
-        # Any: a batch sampler is whatever yields lists of indices.
-        self._sampler: Any = rank_samplers(loader, peers).get(name, getattr(loader, name))
+        peers = config.peers
+        self._sampler = self._own_sampler()
         #: The batches in one step, of which ``drop_last`` wants all or none.
         self._group = config.devices * (1 if is_split else peers.world_size)
-        self._drops_last = bool(getattr(self._sampler, "drop_last", False))
         self._steps_by_rank = peers.all_gather(self._own_steps()) if is_split else None
 
     def steps(self) -> int | None:
@@ -80,14 +78,24 @@ class IndexBatches:
         own = round_robin(_counted(batches), peers.rank, peers.world_size)
         return EpochIndices(past[peers.rank :: peers.world_size], done, own, outline)
 
+    # Any: a batch sampler is whatever yields lists of indices.
+    def _own_sampler(self) -> Any:
+        loader, name = self._loader, index_sampler_name(self._loader)
+        return rank_samplers(loader, self._config.peers).get(name, getattr(loader, name))
+
+    @property
+    def _drops_last(self) -> bool:
+        return bool(getattr(self._sampler, "drop_last", False))
+
     def _own_steps(self) -> int | None:
         if (batches := length_of(self._sampler)) is None:
             return None
         return batches // self._group if self._drops_last else -(-batches // self._group)
 
     def _batches(self, start: Position) -> Iterator[Indices]:
+        tell_loader_epoch(start.epoch, self._loader)
+        self._sampler = self._own_sampler()
         samplers = with_inner_samplers(self._sampler)
-        tell_epoch(start.epoch, self._loader.dataset, *samplers, self._loader)
         rng = IsolatedRng(self._config.epoch_seed(start.seed, start.epoch), generators_of(samplers))
         batches = with_isolated_rng(_copied(self._sampler), rng, ahead=BATCHES_DRAWN_AT_ONCE)
         if self._drops_last and self._group > 1:
@@ -152,6 +160,12 @@ def tell_epoch(epoch: int, *listeners: object) -> None:
     for listener in listeners:
         if set_epoch := getattr(listener, "set_epoch", None):
             set_epoch(epoch)
+
+
+def tell_loader_epoch(epoch: int, loader: AnyDataLoader) -> None:
+    """Tell the loader and its parts. A subclass may then change them, so copy them afterwards."""
+    samplers = with_inner_samplers(getattr(loader, index_sampler_name(loader)))
+    tell_epoch(epoch, loader.dataset, *samplers, loader)
 
 
 def _copied(batches: Iterable[Iterable[object]]) -> Iterator[Indices]:
