@@ -156,9 +156,18 @@ def test_ranks_that_name_or_find_different_checkpoints(tmp_path):
     Engine(accelerator="cpu", devices=2).spawn(functools.partial(with_a_disk_each, folder=tmp_path))
 
 
+class Tally(dict):
+    def state_dict(self):
+        return {"counts": dict(self)}
+
+    def load_state_dict(self, state):
+        self.update(state["counts"])
+
+
 def with_states_that_differ(worker, folder):
     parts = build(worker) | {"loader": worker.prepare_loader([torch.ones(1 + worker.rank)])}
     parts["same"] = Average(torch.ones(2))
+    parts["reordered"] = Tally(dict.fromkeys(["ab", "ba"][worker.rank], 1))
     own = Average(torch.tensor([1.0, worker.rank]))
     for name, sharded in FORMATS.items():
         assert not warnings_of(worker.save, folder / name, parts, sharded=sharded)

@@ -4,11 +4,10 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchbay.checkpoint.states import Stateful
-from torchbay.checkpoint.trees import map_tensors
 from torchbay.core.messages import package_of, warn
 from torchbay.data.digests import digest
 from torchbay.distributed.collectives import Collectives
@@ -48,13 +47,17 @@ def state_digests(
         is_exempt = isinstance(each, nn.Module | Optimizer) or package_of(type(each)) == "torchbay"
         if not is_exempt and isinstance(each, Stateful):
             with contextlib.suppress(RecursionError):  # The save refuses such a state.
-                # All ranks' parts of a sharded tensor are saved. `digest` takes no quantized one.
-                digests[key] = digest(
-                    map_tensors(
-                        states[key], lambda t, _: None if is_sharded(t) or t.is_quantized else t
-                    )
-                )
+                digests[key] = digest(_comparable(states[key]))
     return digests
+
+
+def _comparable(state: object) -> object:
+    if isinstance(state, Tensor):
+        # All ranks' parts of a sharded tensor are saved. `digest` takes no quantized one.
+        return None if is_sharded(state) or state.is_quantized else state
+    if isinstance(state, dict):  # Each rank may have met the same keys in another order.
+        return [(key, _comparable(state[key])) for key in sorted(state, key=repr)]
+    return list(map(_comparable, state)) if isinstance(state, list | tuple) else state
 
 
 def warn_of_different_states(
