@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.strategies.harness import (
     alone,
@@ -180,6 +181,47 @@ def a_compiled_step(worker):
 
 
 @program(SAME_AS_ONE)
+def a_whole_compiled_iteration(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+
+    @torch.compile(backend="eager")
+    def iteration(batch):
+        with worker.autocast():
+            loss = model(batch).square().mean()
+        worker.backward(loss)
+        worker.step(optimizer)
+        optimizer.zero_grad()
+
+    messages(lambda: [iteration(batch) for batch in batches(worker)])
+    return model.state_dict()
+
+
+@program(SAME_AS_ONE)
+def a_buffer_of_one_strided_element(worker):
+    model = mlp()
+    model.register_buffer("corner", torch.full((1, 3), worker.rank, dtype=torch.float64)[:, 0])
+    return worker.prepare(model).state_dict()
+
+
+@program(SAME_AS_ONE)
+def a_batch_size_that_grows_with_the_epoch(worker):
+    class Growing(DataLoader):
+        def set_epoch(self, epoch):
+            self.batch_sampler.batch_size = 2 * (1 + epoch) // worker.world_size
+
+    rows = torch.arange(32.0).view(8, 4).sin()
+    sampler = DistributedSampler(rows, worker.world_size, worker.rank, shuffle=False)
+    model, optimizer = worker.prepare(mlp(), sgd)
+    loader = worker.prepare_loader(Growing(rows, 8, sampler=sampler))
+    for _ in range(2):
+        for batch in loader:
+            worker.backward(model(batch).square().mean(), weight=loader.weight)
+            worker.step(optimizer)
+            optimizer.zero_grad()
+    return model.state_dict()
+
+
+@program(SAME_AS_ONE)
 def pruning_after_prepare(worker):
     model, optimizer = worker.prepare(mlp(), sgd)
     torch.manual_seed(worker.rank)
@@ -201,6 +243,17 @@ def other_causes_of_drift(worker):
         messages(lambda: train(worker, model, optimizer))[1],
         messages(lambda: refusal(second_order))[0],
     )
+
+
+@program(OTHERS)
+def a_weight_that_is_not_finite_on_one_rank(worker):
+    said = []
+    for rank, value in enumerate([torch.nan, torch.inf]):
+        model, optimizer = worker.prepare(mlp(), sgd)
+        if worker.rank == rank:
+            model[0].bias.data[0] = value
+        said.append(messages(functools.partial(worker.step, optimizer))[1])
+    return said
 
 
 @program(SAME_AS_ONE)
@@ -446,6 +499,7 @@ def test_other_causes_of_drift_are_named(seen):
     assert "Linear.weight_mask was added after prepare" in pruned
     assert "After 1 step(s), ['0.bias', '0.weight_orig', '2.weight']" in pruned
     assert "create_graph=True" in second_order
+    assert all("['0.bias']" in e for e in seen["a_weight_that_is_not_finite_on_one_rank-0"][0])
 
 
 def test_what_cannot_be_right_is_refused_on_every_rank(seen):

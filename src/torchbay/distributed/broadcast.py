@@ -37,7 +37,8 @@ def broadcast_from_main(tensors: Sequence[Tensor]) -> None:
 
 def _is_plain_memory(tensor: Tensor) -> bool:
     is_lazy = tensor.is_conj() or tensor.is_neg()
-    return type(tensor) is Tensor and tensor.is_contiguous() and not is_lazy
+    # One element is contiguous whatever its stride, but cannot always be viewed as bytes.
+    return type(tensor) is Tensor and tensor.is_contiguous() and tensor.numel() > 1 and not is_lazy
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:

@@ -11,6 +11,8 @@ _MOST_STEPS_BETWEEN_CHECKS = 1024
 _TOLERANCE = 1e-5
 # On the host, a temporary of this many elements stays in the cache.
 _CHUNK = 2**16
+# Stands for a sum that is not finite, which no comparison would show to differ.
+_HUGE = 1e37
 
 
 class DriftCheck:
@@ -31,6 +33,7 @@ class DriftCheck:
         if not named:
             return False
         own = torch.stack([_sums(each) for each in named.values()]).cpu()
+        own = own.nan_to_num(_HUGE, _HUGE, -_HUGE)
         highest, negated_lowest = self._collectives.all_reduce(torch.stack([own, -own]), "max")
         drifted = ((highest + negated_lowest).amax(1) > _TOLERANCE * highest[:, 1]).tolist()
         if names := [name for name, differs in zip(named, drifted, strict=True) if differs]:
