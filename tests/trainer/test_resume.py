@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.support.processes import started, wait_until
+from tests.support.processes import python, started, wait_until
 from tests.support.training import adam, assert_same, decay, fit, loader, net, samples
 from torchbay import CheckpointError
 
@@ -142,3 +142,12 @@ def test_sigterm_on_one_rank_stops_quick_steps_soon_with_no_callback(tmp_path):
     with started("-c", TERMINATED_ON_ONE_RANK, tmp_path) as process:
         assert process.wait(120) == 1  # The script itself was not told to end.
     assert 40 <= torch.load(tmp_path / "last.pt", weights_only=True)["trainer"]["step"] <= 55
+
+
+@pytest.mark.slow
+def test_sigterm_on_one_rank_in_the_last_step_ends_every_rank(tmp_path):
+    script = TERMINATED_ON_ONE_RANK.replace("loader(4000, 4)", "loader(320, 4)")
+    said = python("-c", script, tmp_path, check=False).stderr
+    assert "was ended by SIGTERM" in said
+    assert "Ranks that had returned" not in said
+    assert torch.load(tmp_path / "last.pt", weights_only=True)["trainer"]["step"] == 40

@@ -81,7 +81,8 @@ class Fit:
             start_training(self._model)
             self._callbacks.start(self._event({}))
             self._validate_if_due()  # A callback may have saved just before it.
-            while state.epoch < settings.epoch_limit and not self._vote.passes(state.step):
+            # The vote is first, so that all ranks hear of a SIGTERM in the last epoch too.
+            while not self._vote.passes(state.step) and state.epoch < settings.epoch_limit:
                 has_steps_left = state.step < settings.step_limit
                 if has_steps_left and self._train():
                     self._end_epoch()
