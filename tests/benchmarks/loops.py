@@ -56,8 +56,17 @@ def with_bar(batches, terminal):
 
 def with_ignite(batches):
     model = mlp()
-    loss = torch.nn.functional.cross_entropy
-    trainer = ignite.engine.create_supervised_trainer(model, sgd(model.parameters()), loss)
+    optimizer = sgd(model.parameters())
+
+    # Quicker than Ignite's own update function, which also sets the model's mode in each step.
+    def update(_, batch):
+        optimizer.zero_grad()
+        loss = step(model, batch)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    trainer = ignite.engine.Engine(update)
     # The Trainer keeps a mean of the loss too.
     ignite.metrics.RunningAverage(output_transform=lambda loss: loss).attach(trainer, "loss")
     trainer.run(batches, epoch_length=STEPS)

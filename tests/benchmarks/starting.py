@@ -12,21 +12,24 @@ from tests.support.processes import loopback_store, python
 IMPORTS = {
     "import torch": "import torch",
     "torchbay, and listing names": "import torchbay; list(torchbay.registry)",
+    "torchbay's Trainer": "from torchbay import Trainer",
     "Accelerate": "import accelerate",
-    "Fabric": "import lightning.fabric",
+    "lightning.fabric": "import lightning.fabric",
+    "lightning_fabric": "import lightning_fabric",
 }
 
 # Each rank prints the time at which its first step ended.
 _COMMON = "import time\nfrom tests.benchmarks.problem import *\n"
-FIRST_STEPS = {
-    "Fabric": """
-from lightning.fabric import Fabric
+_FABRIC = """
 fabric, model = Fabric(accelerator="cpu", strategy="ddp", devices=2), mlp()
 fabric.launch()
 fabric_loop(fabric, *fabric.setup(model, sgd(model.parameters())), make_batches(1))
 print(f"{time.time()} ", end="", flush=True)
 fabric.barrier()
-""",
+"""
+# Fabric is also shipped as a package of its own, which does not import Lightning's Trainer.
+FABRICS = ["lightning.fabric", "lightning_fabric"]
+FIRST_STEPS = {name: f"from {name} import Fabric{_FABRIC}" for name in FABRICS} | {
     "torchbay": """
 from torchbay import Engine
 def train(worker):
@@ -80,8 +83,11 @@ def growth_with_data(rounds):
 
 def measure():
     imports = {name: timed(python, "-c", source) for name, source in IMPORTS.items()}
-    yield from ratios("Import", interleaved(imports, 7), "ms", 1e3)
+    yield from ratios("Import", interleaved(imports, 11), "ms", 1e3)
     starts = {name: functools.partial(to_first_step, name) for name in FIRST_STEPS}
-    yield from ratios("Start to first step, two processes", interleaved(starts, 5), "ms", 1e3)
+    figures = interleaved(starts, 11)
+    for name in FABRICS:
+        pair = {each: figures[each] for each in (name, "torchbay")}
+        yield from ratios(f"Start to first step, two processes, over {name}", pair, "ms", 1e3)
     if sys.platform == "linux":  # Only Linux reports PSS.
         yield from ratios("Memory added by launching two workers", growth_with_data(3), "MB", 1e-6)

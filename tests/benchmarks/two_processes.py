@@ -24,14 +24,13 @@ class Case:
     steps: int
     rounds: int
     strategy: DDP
-    baseline: str
 
 
 FAST = DDP(find_unused_parameters=False)
 CASES = [
-    Case("MLP, find_unused_parameters=False", mlp, tasks.points, 100, 41, FAST, PLAIN),
-    Case("MLP", mlp, tasks.points, 100, 41, DDP(), SEARCHING),
-    Case("transformer", tasks.transformer, tasks.sentences, 2, 41, DDP(), PLAIN),
+    Case("MLP, find_unused_parameters=False", mlp, tasks.points, 100, 41, FAST),
+    Case("MLP", mlp, tasks.points, 100, 41, DDP()),
+    Case("transformer", tasks.transformer, tasks.sentences, 2, 41, DDP()),
 ]
 
 
@@ -64,11 +63,11 @@ def take_turns(worker, case):
         return problem.plain_loop, *parts(wrap)
 
     loops = {
-        case.baseline: by_hand(case.baseline == SEARCHING),
+        PLAIN: by_hand(False),
         OURS: (problem.prepared_loop, worker, *worker.prepare(case.model(), sgd)),
     }
-    # The peers run torch's plain DDP.
-    loops |= peers(parts) if case.baseline == PLAIN else {PLAIN: by_hand(False)}
+    # The peers run torch's plain DDP, so they are measured once for each model.
+    loops |= {SEARCHING: by_hand(True)} if case.name == "MLP" else peers(parts)
 
     def together(name, *loop):
         # Our hooks on every optimizer in the process must not slow the others.
