@@ -1,8 +1,4 @@
-"""A whole fit on two processes under torchrun: set-up, one epoch, and its checkpoint.
-
-A shared machine's speed drifts by a tenth in the seconds that a fit takes. So the contenders' fits
-run as coroutines that take turns every few steps, and each is charged the time of its own turns.
-"""
+"""A whole fit on two processes under torchrun: set-up, one epoch, and its checkpoint."""
 
 import functools
 import gc
@@ -11,20 +7,19 @@ import logging
 import random
 import shutil
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
-import greenlet
 import lightning
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.benchmarks import problem, tasks
+from tests.benchmarks import tasks
 from tests.benchmarks.lightning_peer import QUIET, Module
 from tests.benchmarks.problem import mlp, sgd
 from tests.benchmarks.ratios import ratios
+from tests.benchmarks.turns import take_turns
 from tests.support.processes import agents, results
 from torchbay import Trainer
 
@@ -85,33 +80,11 @@ FITS = {
 }
 
 
-def take_turns(fits, steps_in_a_turn, shuffler):
-    """Each fit's seconds. Both ranks shuffle alike, so their collectives pair up."""
-
-    def yielding(counter, model, batch):
-        if next(counter) % steps_in_a_turn == 0:
-            greenlet.getcurrent().parent.switch()
-        return problem.step(model, batch)
-
-    running = {
-        name: greenlet.greenlet(
-            functools.partial(fit, functools.partial(yielding, itertools.count()))
-        )
-        for name, fit in fits.items()
-    }
-    seconds = dict.fromkeys(fits, 0.0)
-    while names := [name for name, each in running.items() if not each.dead]:
-        for name in shuffler.sample(names, len(names)):
-            started = time.perf_counter()
-            running[name].switch()
-            seconds[name] += time.perf_counter() - started
-    return seconds
-
-
 def run_rounds(folder):
     dist.init_process_group("gloo")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
+    # Both ranks shuffle alike, so their collectives pair up.
     rank, numbers, shuffler = dist.get_rank(), itertools.count(), random.Random(0)
 
     def one_round(make_model, loaders, steps_in_a_turn):

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import os
+import random
 import threading
 import warnings
 
@@ -15,46 +17,47 @@ import torch
 
 from tests.benchmarks import problem
 from tests.benchmarks.lightning_peer import QUIET, Module
-from tests.benchmarks.problem import mlp, sgd, step
+from tests.benchmarks.problem import mlp, sgd
 from tests.benchmarks.ratios import interleaved, ratios, timed
+from tests.benchmarks.turns import take_turns
 from torchbay import Engine, Trainer
 
-STEPS = 1000
-ROUNDS = 51
+STEPS, STEPS_IN_A_TURN = 1000, 25
+ROUNDS, ROUNDS_WITH_BAR = 15, 101
 
 
-def plain(batches):
+def plain(batches, step):
     model = mlp()
-    problem.plain_loop(model, sgd(model.parameters()), batches)
+    problem.plain_loop(model, sgd(model.parameters()), batches, step)
 
 
-def with_worker(batches):
+def with_worker(batches, step):
     Engine(accelerator="cpu").spawn(
-        lambda worker: problem.worker_loop(worker, *worker.prepare(mlp(), sgd), batches)
+        lambda worker: problem.worker_loop(worker, *worker.prepare(mlp(), sgd), batches, step)
     )
 
 
-def with_fabric(batches):
+def with_fabric(batches, step):
     fabric, model = lightning.Fabric(accelerator="cpu"), mlp()
-    problem.fabric_loop(fabric, *fabric.setup(model, sgd(model.parameters())), batches)
+    problem.fabric_loop(fabric, *fabric.setup(model, sgd(model.parameters())), batches, step)
 
 
-def with_accelerate(batches):
+def with_accelerate(batches, step):
     accelerator, model = accelerate.Accelerator(cpu=True), mlp()
     prepared = accelerator.prepare(model, sgd(model.parameters()))
-    problem.accelerate_loop(accelerator, *prepared, batches)
+    problem.accelerate_loop(accelerator, *prepared, batches, step)
 
 
-def with_trainer(batches, progress=False):
+def with_trainer(batches, step, progress=False):
     Trainer(accelerator="cpu", progress=progress).fit(mlp(), batches, step=step, optimizer=sgd)
 
 
-def with_bar(batches, terminal):
+def with_bar(batches, step, terminal):
     with contextlib.redirect_stderr(terminal):
-        with_trainer(batches, progress=True)
+        with_trainer(batches, step, progress=True)
 
 
-def with_ignite(batches):
+def with_ignite(batches, step):
     model = mlp()
     optimizer = sgd(model.parameters())
 
@@ -72,7 +75,7 @@ def with_ignite(batches):
     trainer.run(batches, epoch_length=STEPS)
 
 
-def with_lightning(batches):
+def with_lightning(batches, step):
     trainer = lightning.Trainer(enable_checkpointing=False, **QUIET)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -107,26 +110,39 @@ def pseudo_terminal():
         yield terminal
 
 
+RUNS = {
+    "plain loop": plain,
+    "torchbay Worker": with_worker,
+    "torchbay Trainer": with_trainer,
+    "Ignite": with_ignite,
+    "Fabric": with_fabric,
+    "Accelerate": with_accelerate,
+    "Lightning Trainer": with_lightning,
+}
+
+
+def one_round(make_loader, shuffler):
+    runs = {name: functools.partial(run, make_loader()) for name, run in RUNS.items()}
+    gc.collect()
+    return take_turns(runs, STEPS_IN_A_TURN, shuffler)
+
+
 def measure():
     torch.set_num_threads(1)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    batches, shuffler = problem.make_batches(STEPS), random.Random(0)
+    for kind, make_loader in problem.loaders(batches).items():
+        one_round(make_loader, shuffler)  # To warm up.
+        gc.freeze()  # As in `interleaved`.
+        found = [one_round(make_loader, shuffler) for _ in range(ROUNDS)]
+        figures = {name: [each[name] for each in found] for name in RUNS}
+        yield from ratios(f"Step, one process, {kind}", figures, "µs", 1e6 / STEPS)
+    # The bar has a thread, which would also run in the others' turns.
     with pseudo_terminal() as terminal:
-        runs = {
-            "plain loop": plain,
-            "torchbay Worker": with_worker,
-            "torchbay Trainer": with_trainer,
-            "torchbay Trainer, with bar": functools.partial(with_bar, terminal=terminal),
-            "Ignite": with_ignite,
-            "Fabric": with_fabric,
-            "Accelerate": with_accelerate,
-            "Lightning Trainer": with_lightning,
+        whole_runs = {
+            "plain loop": timed(plain, batches, problem.step),
+            "torchbay Trainer": timed(with_bar, batches, problem.step, terminal),
         }
-        for kind, make in problem.loaders(problem.make_batches(STEPS)).items():
-            contenders = {name: timed(_on_a_new_loader, run, make) for name, run in runs.items()}
-            figures = interleaved(contenders, ROUNDS)
-            yield from ratios(f"Step, one process, {kind}", figures, "µs", 1e6 / STEPS)
-
-
-def _on_a_new_loader(run, make):
-    run(make())
+        figures = interleaved(whole_runs, ROUNDS_WITH_BAR)
+    yield from ratios("Step with a progress bar, list", figures, "µs", 1e6 / STEPS)

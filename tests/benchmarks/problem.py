@@ -45,7 +45,7 @@ def step(model, batch):
     return cross_entropy(model(x), y)
 
 
-def plain_loop(model, optimizer, batches):
+def plain_loop(model, optimizer, batches, step=step):
     for batch in batches:
         optimizer.zero_grad()
         loss = step(model, batch)
@@ -53,11 +53,11 @@ def plain_loop(model, optimizer, batches):
         optimizer.step()
 
 
-def worker_loop(worker, model, optimizer, batches):
-    prepared_loop(worker, model, optimizer, worker.prepare_loader(batches))
+def worker_loop(worker, model, optimizer, batches, step=step):
+    prepared_loop(worker, model, optimizer, worker.prepare_loader(batches), step)
 
 
-def prepared_loop(worker, model, optimizer, batches):
+def prepared_loop(worker, model, optimizer, batches, step=step):
     for batch in batches:
         optimizer.zero_grad()
         with worker.autocast():
@@ -66,7 +66,7 @@ def prepared_loop(worker, model, optimizer, batches):
         worker.step(optimizer)
 
 
-def fabric_loop(fabric, model, optimizer, batches):
+def fabric_loop(fabric, model, optimizer, batches, step=step):
     for batch in batches:
         optimizer.zero_grad()
         loss = step(model, fabric.to_device(batch))
@@ -74,7 +74,7 @@ def fabric_loop(fabric, model, optimizer, batches):
         optimizer.step()
 
 
-def accelerate_loop(accelerator, model, optimizer, batches):
+def accelerate_loop(accelerator, model, optimizer, batches, step=step):
     from accelerate.utils import send_to_device
 
     for batch in batches:

@@ -1,0 +1,36 @@
+"""Whole runs that take turns every few steps.
+
+A shared machine's speed drifts by a tenth in the time that a run takes. So the contenders run as
+coroutines, and each is charged the time of its own turns.
+"""
+
+import functools
+import itertools
+import time
+
+import greenlet
+
+from tests.benchmarks import problem
+
+
+def take_turns(runs, steps_in_a_turn, shuffler):
+    """Each run's seconds. A run is a function of the step function that it is to train with."""
+
+    def yielding(counter, model, batch):
+        if next(counter) % steps_in_a_turn == 0:
+            greenlet.getcurrent().parent.switch()
+        return problem.step(model, batch)
+
+    running = {
+        name: greenlet.greenlet(
+            functools.partial(run, functools.partial(yielding, itertools.count()))
+        )
+        for name, run in runs.items()
+    }
+    seconds = dict.fromkeys(runs, 0.0)
+    while names := [name for name, each in running.items() if not each.dead]:
+        for name in shuffler.sample(names, len(names)):
+            started = time.perf_counter()
+            running[name].switch()
+            seconds[name] += time.perf_counter() - started
+    return seconds
