@@ -23,7 +23,7 @@ from tests.benchmarks.turns import take_turns
 from torchbay import Engine, Trainer
 
 STEPS, STEPS_IN_A_TURN = 1000, 25
-ROUNDS, ROUNDS_WITH_BAR = 15, 101
+ROUNDS, ROUNDS_WITH_BAR = 31, 101
 
 
 def plain(batches, step):

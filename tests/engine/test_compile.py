@@ -30,7 +30,7 @@ def trained(worker, compiler, steps_inside):
     return model.state_dict()
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="Tensor.backward is not traced")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs a Dynamo that traces backward")
 @pytest.mark.parametrize(
     ("precision", "fullgraph"), [("32-true", True), ("32-true", False), ("16-mixed", False)]
 )
