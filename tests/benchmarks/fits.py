@@ -19,7 +19,7 @@ from tests.benchmarks import tasks
 from tests.benchmarks.lightning_peer import QUIET, Module
 from tests.benchmarks.problem import mlp, sgd
 from tests.benchmarks.ratios import ratios
-from tests.benchmarks.turns import take_turns
+from tests.benchmarks.turns import in_rounds, take_turns
 from tests.support.processes import agents, results
 from torchbay import Trainer
 
@@ -107,10 +107,8 @@ def run_rounds(folder):
     figures = {}
     for name, (make_model, rows, steps, steps_in_a_turn, rounds) in CASES.items():
         for kind, loaders in tasks.loaders(rows(steps), rank).items():
-            one_round(make_model, loaders, steps_in_a_turn)  # To warm up.
-            gc.freeze()  # As in `interleaved`.
-            found = [one_round(make_model, loaders, steps_in_a_turn) for _ in range(rounds)]
-            figures[f"{name}, {kind}"] = {each: [one[each] for one in found] for each in FITS}
+            each_round = functools.partial(one_round, make_model, loaders, steps_in_a_turn)
+            figures[f"{name}, {kind}"] = in_rounds(each_round, rounds)
     return figures
 
 

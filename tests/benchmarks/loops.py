@@ -19,7 +19,7 @@ from tests.benchmarks import problem
 from tests.benchmarks.lightning_peer import QUIET, Module
 from tests.benchmarks.problem import mlp, sgd
 from tests.benchmarks.ratios import interleaved, ratios, timed
-from tests.benchmarks.turns import take_turns
+from tests.benchmarks.turns import in_rounds, take_turns
 from torchbay import Engine, Trainer
 
 STEPS, STEPS_IN_A_TURN = 1000, 25
@@ -61,7 +61,7 @@ def with_ignite(batches, step):
     model = mlp()
     optimizer = sgd(model.parameters())
 
-    # Quicker than Ignite's own update function, which also sets the model's mode in each step.
+    # Not Ignite's own update function, so that every contender runs the same step.
     def update(_, batch):
         optimizer.zero_grad()
         loss = step(model, batch)
@@ -133,10 +133,7 @@ def measure():
         logging.getLogger(name).setLevel(logging.ERROR)
     batches, shuffler = problem.make_batches(STEPS), random.Random(0)
     for kind, make_loader in problem.loaders(batches).items():
-        one_round(make_loader, shuffler)  # To warm up.
-        gc.freeze()  # As in `interleaved`.
-        found = [one_round(make_loader, shuffler) for _ in range(ROUNDS)]
-        figures = {name: [each[name] for each in found] for name in RUNS}
+        figures = in_rounds(functools.partial(one_round, make_loader, shuffler), ROUNDS)
         yield from ratios(f"Step, one process, {kind}", figures, "µs", 1e6 / STEPS)
     # The bar has a thread, which would also run in the others' turns.
     with pseudo_terminal() as terminal:

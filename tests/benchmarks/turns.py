@@ -5,6 +5,7 @@ coroutines, and each is charged the time of its own turns.
 """
 
 import functools
+import gc
 import itertools
 import time
 
@@ -34,3 +35,11 @@ def take_turns(runs, steps_in_a_turn, shuffler):
             running[name].switch()
             seconds[name] += time.perf_counter() - started
     return seconds
+
+
+def in_rounds(one_round, rounds):
+    """Each contender's seconds in each round, after a round to warm up."""
+    names = one_round()
+    gc.freeze()  # As in `interleaved`.
+    found = [one_round() for _ in range(rounds)]
+    return {name: [each[name] for each in found] for name in names}
