@@ -145,8 +145,8 @@ def test_shared_code_names_no_kind_of_device():
             words = [getattr(node, field, None) for field in ("attr", "id", "value")]
             if any(isinstance(each, str) and each in BUILT_IN and each != "cpu" for each in words):
                 named.add(path.relative_to(SOURCE).as_posix())
-    shared = {each for each in named if not each.startswith("accelerators/")}
-    assert shared == {"distributed/xla.py"}
+    shared = {each for each in named if not each.startswith(("accelerators/", "integrations/xla/"))}
+    assert not shared
 
 
 if __name__ == "__main__":  # After an addition: python -m tests.test_package > tests/public_api.txt

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     import torch
 
     from torchbay.core.registry import Registry
-    from torchbay.trainer.trainer import Trainer
 
 __all__ = [
     "Accelerator",
@@ -24,6 +23,7 @@ __all__ = [
     "SupportsAutoPriority",
     "SupportsDeviceStats",
     "SupportsDistributedBackend",
+    "SupportsHasHardware",
     "SupportsManualSeed",
     "SupportsMarkStep",
     "SupportsPinnedTransfers",
@@ -88,8 +88,9 @@ class SupportsSetupDevice(Protocol):
 class SupportsSetup(Protocol):
     """For a backend that needs to know its rank and world size in a Trainer's run."""
 
-    def setup(self, trainer: Trainer, /) -> None:
-        """Called once in each process, when the Trainer has its device, ranks and world size."""
+    # Any: the Trainer lies in a later layer. The mypy plugin checks the hook against its type.
+    def setup(self, trainer: Any, /) -> None:
+        """Called once in each process, when the `Trainer` has its device, ranks and world size."""
 
 
 @optional_for(Accelerator)
@@ -160,6 +161,15 @@ class SupportsUnavailableReason(Protocol):
 
     def unavailable_reason(self) -> str | None:
         """Why ``is_available()`` is false, in words. It is called only in that case."""
+
+
+@optional_for(Accelerator)
+@runtime_checkable
+class SupportsHasHardware(Protocol):
+    """Without this hook, ``accelerator="auto"`` passes over an unavailable backend in silence."""
+
+    def has_hardware(self) -> bool:
+        """Whether the hardware is there though ``is_available()`` is false, as with no driver."""
 
 
 @optional_for(Accelerator)

@@ -8,7 +8,8 @@ import torch
 
 from tests.support.sdks import install_double
 from torchbay import Engine, MisconfigurationException, registry, resolve
-from torchbay.accelerators import tpu_chips, xla
+from torchbay.integrations.xla import backend as xla
+from torchbay.integrations.xla import chips as tpu_chips
 
 HPU = torch.device("hpu", 0)
 

@@ -147,7 +147,7 @@ def test_a_checkpoint_resumes_and_opens_on_the_cpu(seen):
 def spmd_after_one_device(folder):
     case("tied", accelerator="xla", devices=1)
     with (
-        mock.patch("torchbay.launch.xla.runtime", return_value="TPU"),
+        mock.patch("torchbay.integrations.xla.processes.runtime", return_value="TPU"),
         pytest.raises(MisconfigurationException, match=r"use_spmd\(\)"),
     ):
         case("tied", 4, accelerator="xla")

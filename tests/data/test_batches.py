@@ -10,8 +10,8 @@ import torch
 
 from torchbay import ContractError
 from torchbay.data.batches import count_samples, mover, pin
-from torchbay.data.digests import digest
 from torchbay.data.joining import join_batches, join_outputs
+from torchbay.distributed.digests import digest
 
 Pair = collections.namedtuple("Pair", "x label")
 

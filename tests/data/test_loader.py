@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, Weighte
 
 from tests.support.backends import Recording
 from torchbay import ContractError, Engine, MisconfigurationException
-from torchbay.data import isolation
+from torchbay.data import rng as isolation
 
 
 def run(function, **options):

@@ -9,8 +9,8 @@ from torch import nn
 
 from tests.support.training import assert_same, fit, loader, net, plain_loop
 from torchbay import Trainer
-from torchbay.engine.model_state import ModelState, plain_attributes
 from torchbay.strategies import DDP
+from torchbay.trainer.model_state import ModelState, plain_attributes
 
 
 class Reversed(DDP):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.processes import ROOT, call, python
 from torchbay import registry, resolve
-from torchbay.accelerators.tpu_chips import count_tpu_devices
+from torchbay.integrations.xla.chips import count_tpu_devices
 
 pytestmark = pytest.mark.hardware
 

@@ -33,9 +33,9 @@ def in_one_process(folder):
 
     from tests.integrations.chips import refusal
     from tests.support.backends import Host
-    from torchbay.accelerators import deepspeed_adapter
     from torchbay.core.signatures import signature_of
-    from torchbay.integrations import accelerate_state
+    from torchbay.integrations.accelerate import state as accelerate_state
+    from torchbay.integrations.deepspeed import adapter as deepspeed_adapter
 
     bridges = [importlib.import_module(f"torchbay.integrations.{name}") for name in FRAMEWORKS]
     public = {name: getattr(bridge, name) for bridge in bridges for name in bridge.__all__}

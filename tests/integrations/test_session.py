@@ -92,7 +92,7 @@ def test_a_device_whose_parameters_cannot_be_kept_is_warned_of():
 @pytest.mark.parametrize("name", ["accelerate", "deepspeed", "transformers"])
 def test_a_missing_framework_names_its_extra(name):
     with (
-        mock.patch("torchbay.integrations.versions.is_installed", return_value=False),
+        mock.patch("torchbay.integrations.bridge.is_installed", return_value=False),
         pytest.raises(ModuleNotFoundError, match=f"torchbay's '{name}' extra"),
     ):
         importlib.import_module(f"torchbay.integrations.{name}")

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from torchbay.testing.differences import Reference, measure
+from torchbay.testing.comparison.differences import Reference, measure
 from torchbay.testing.samples import VARIANTS, Sample, operator_table
 
 

@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from tests.support.backends import Host, Recording, registry_with
 from torchbay import MisconfigurationException, Spec, UnknownNameError
 from torchbay.testing import check_accelerator, conformance_tests
-from torchbay.testing.execution import Executor
-from torchbay.testing.outcome import Fault, Outcome
+from torchbay.testing.report import Fault, Outcome
+from torchbay.testing.running.execution import Executor
 
 
 class Single(Host):

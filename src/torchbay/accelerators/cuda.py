@@ -6,7 +6,7 @@ import sys
 import torch
 
 from torchbay.accelerators.device_modules import memory_stats
-from torchbay.accelerators.indices import existing_indices, visibility
+from torchbay.accelerators.probing import existing_indices, visibility
 from torchbay.protocols import Devices
 
 # Shown in messages, never parsed: they may hold UUIDs or MIG ids, which torch knows how to count.
@@ -31,6 +31,9 @@ class Cuda:
         if torch.version.cuda is None and torch.version.hip is None:
             return f"torch {torch.__version__} is built without CUDA or ROCm"
         return driver_problem() or f"the driver shows no GPU{visibility(*_VISIBILITY)}"
+
+    def has_hardware(self) -> bool:
+        return self.auto_device_count() > 0
 
     def auto_priority(self) -> int:
         return 30

@@ -5,8 +5,7 @@ import os
 import attrs
 import torch
 
-from torchbay.accelerators.indices import existing_indices, visibility
-from torchbay.accelerators.sdk import import_problem
+from torchbay.accelerators.probing import existing_indices, import_problem, visibility
 from torchbay.errors import MisconfigurationException
 from torchbay.protocols import Devices
 

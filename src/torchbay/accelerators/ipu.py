@@ -4,8 +4,7 @@ from typing import NoReturn
 
 import torch
 
-from torchbay.accelerators.indices import existing_indices
-from torchbay.accelerators.sdk import import_problem
+from torchbay.accelerators.probing import existing_indices, import_problem
 from torchbay.errors import MisconfigurationException
 from torchbay.protocols import Devices
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from torchbay.accelerators.indices import existing_indices
+from torchbay.accelerators.probing import existing_indices
 from torchbay.protocols import Devices
 
 

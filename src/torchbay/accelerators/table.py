@@ -1,6 +1,7 @@
 """What ships with torchbay, as import paths, so that listing it imports nothing."""
 
 _HERE = "torchbay.accelerators"
+_XLA = "torchbay.integrations.xla.backend"
 
 #: Name to import path and description. Among equal priorities, "auto" takes the first.
 BUILT_IN = {
@@ -9,8 +10,8 @@ BUILT_IN = {
     "mps": (f"{_HERE}.mps:Mps", "The GPU of Apple silicon"),
     "xpu": (f"{_HERE}.xpu:Xpu", "Intel GPUs"),
     "gpu": (f"{_HERE}.gpu:first_gpu", "The first of cuda, mps and xpu that is available"),
-    "tpu": (f"{_HERE}.tpu:TPU", "Google TPU chips, through torch_xla"),
-    "xla": (f"{_HERE}.xla:Xla", "The devices of torch_xla's runtime"),
+    "tpu": (f"{_XLA}:TPU", "Google TPU chips, through torch_xla"),
+    "xla": (f"{_XLA}:Xla", "The devices of torch_xla's runtime"),
     "hpu": (f"{_HERE}.hpu:Hpu", "Intel Gaudi"),
     "ipu": (f"{_HERE}.ipu:Ipu", "Graphcore IPUs; detection and selection only"),
 }

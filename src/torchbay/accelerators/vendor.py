@@ -6,7 +6,7 @@ import attrs
 import torch
 
 from torchbay.accelerators.device_modules import device_module, memory_stats
-from torchbay.accelerators.indices import existing_indices
+from torchbay.accelerators.probing import existing_indices
 from torchbay.protocols import Devices
 
 

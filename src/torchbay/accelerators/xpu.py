@@ -4,7 +4,7 @@ import attrs
 import torch
 
 from torchbay.accelerators.device_modules import memory_stats
-from torchbay.accelerators.indices import existing_indices, visibility
+from torchbay.accelerators.probing import existing_indices, visibility
 from torchbay.protocols import Devices
 
 _VISIBILITY = "ZE_AFFINITY_MASK"

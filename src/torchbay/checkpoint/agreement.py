@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from torchbay.checkpoint.states import Stateful
 from torchbay.core.messages import package_of, warn
-from torchbay.data.digests import digest
 from torchbay.distributed.collectives import Collectives
+from torchbay.distributed.digests import digest
 from torchbay.distributed.dtensors import is_sharded
 from torchbay.errors import CheckpointError
 

@@ -23,8 +23,7 @@ from torchbay.checkpoint.loading import Load, kind_of
 from torchbay.checkpoint.optimizers import Parameters, describe
 from torchbay.checkpoint.shard_reader import ShardSource
 from torchbay.checkpoint.shard_writer import write_sharded
-from torchbay.checkpoint.source import RUN_KEY, VERSION_KEY, Source
-from torchbay.checkpoint.states import Stateful, on_host, read_whole
+from torchbay.checkpoint.states import RUN_KEY, VERSION_KEY, Source, Stateful, on_host, read_whole
 from torchbay.core.messages import short_repr, warn
 from torchbay.distributed.collectives import Collectives
 from torchbay.errors import CheckpointError

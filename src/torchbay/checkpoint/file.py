@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from torchbay.checkpoint.locks import is_at
-from torchbay.checkpoint.source import RUN_KEY, VERSION_KEY, part_of, require_known_version
+from torchbay.checkpoint.states import RUN_KEY, VERSION_KEY, part_of, require_known_version
 from torchbay.checkpoint.storage import replacing
 from torchbay.core.messages import describe_error
 from torchbay.errors import CheckpointError

@@ -14,8 +14,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchbay.checkpoint.agreement import agreed
 from torchbay.checkpoint.models import ModelLoad
 from torchbay.checkpoint.optimizers import OptimizerLoad, Parameters
-from torchbay.checkpoint.source import RUN_KEY, Source
-from torchbay.checkpoint.states import Stateful, read_like, read_state, tensor_mismatches
+from torchbay.checkpoint.states import (
+    RUN_KEY,
+    Source,
+    Stateful,
+    read_like,
+    read_state,
+    tensor_mismatches,
+)
 from torchbay.core.messages import describe_error, did_you_mean, listed
 from torchbay.distributed.collectives import Collectives
 from torchbay.errors import CheckpointError

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from torchbay.checkpoint.source import VERSION_KEY, require_known_version
+from torchbay.checkpoint.states import VERSION_KEY, require_known_version
 from torchbay.checkpoint.storage import MANIFEST, MANIFEST_FORMAT, replacing
 
 FORMAT_VERSION = 1

@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchbay.checkpoint.encoding import VERSIONS_ATTRIBUTE
-from torchbay.checkpoint.source import Source
-from torchbay.checkpoint.states import read_like, read_state, tensor_mismatches
+from torchbay.checkpoint.states import Source, read_like, read_state, tensor_mismatches
 from torchbay.core.messages import describe_error, warn
 from torchbay.distributed.dtensors import is_in_blocks, local_block
 from torchbay.errors import CheckpointError

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchbay.checkpoint.models import plain_name
-from torchbay.checkpoint.source import Source
-from torchbay.checkpoint.states import read_like, read_whole
-from torchbay.checkpoint.trees import KeyPath, map_tensors, tensors_in
+from torchbay.checkpoint.states import Source, read_like, read_whole
 from torchbay.core.messages import warn
 from torchbay.distributed.dtensors import is_in_blocks, is_sharded, local_block
+from torchbay.distributed.trees import KeyPath, map_tensors, tensors_in
 
 #: What torch's optimizers keep for each element of a parameter.
 _ELEMENTWISE = frozenset(

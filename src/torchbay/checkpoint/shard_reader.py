@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchbay.checkpoint.encoding import Stored, StoredSparse, decode
 from torchbay.checkpoint.manifest import DAMAGE, Chunk, Shard, file_digest, read_manifest
-from torchbay.checkpoint.source import part_of
+from torchbay.checkpoint.states import part_of
 from torchbay.core.messages import describe_error
 from torchbay.errors import CheckpointError
 

@@ -24,10 +24,10 @@ from torchbay.checkpoint.encoding import Stored, StoredSparse, encode
 from torchbay.checkpoint.file import not_plain_data
 from torchbay.checkpoint.locks import exclusive
 from torchbay.checkpoint.manifest import DAMAGE, Chunk, Manifest, Shard, file_digest, read_manifest
-from torchbay.checkpoint.trees import KeyPath, map_tensors
 from torchbay.core.messages import describe_error
 from torchbay.distributed.collectives import Collectives
 from torchbay.distributed.dtensors import full_tensor, is_in_blocks, is_sharded, local_block
+from torchbay.distributed.trees import KeyPath, map_tensors
 from torchbay.errors import CheckpointError
 
 # These bound what is copied from a device at once, and the header that each read parses.

@@ -1,13 +1,12 @@
-"""Taking the state out of an object, and reading saved tensors into the layout of live ones."""
+"""An open checkpoint of either format, and reading its tensors into the layout of live ones."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
-from torchbay.checkpoint.source import Source
-from torchbay.checkpoint.trees import KeyPath, map_tensors, tensors_in
 from torchbay.distributed.dtensors import (
     empty_like,
     full_tensor,
@@ -16,6 +15,44 @@ from torchbay.distributed.dtensors import (
     local_block,
     split_like,
 )
+from torchbay.distributed.trees import KeyPath, map_tensors, tensors_in
+from torchbay.errors import CheckpointError
+
+VERSION_KEY = "format_version"
+#: Holds the random states, the loss scale, and what is known of optimizers and schedulers.
+RUN_KEY = "torchbay"
+
+
+class Source(Protocol):
+    # Any: a checkpoint holds whatever its writer put there.
+    @property
+    def contents(self) -> dict[str, Any]:
+        """All that was saved. Of its tensors, only the shapes and types may be used directly."""
+
+    @property
+    def identity(self) -> str:
+        """The same for copies of one checkpoint, and different for another."""
+
+    def read(self, saved: Tensor) -> Tensor:
+        """All of a saved tensor, in host memory of its own."""
+
+    def read_into(self, out: Tensor, saved: Tensor, offsets: Sequence[int]) -> None:
+        """Fill `out` with the part of a saved dense tensor that starts at `offsets`."""
+
+
+def require_known_version(path: Path, version: object, newest: int) -> None:
+    if type(version) is int and version > newest:
+        raise CheckpointError(
+            f"{path} has format version {version}, which is newer than the {newest} that "
+            "this torchbay reads. Upgrade torchbay."
+        )
+
+
+def part_of(tensor: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    for dim, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
+        if size != tensor.shape[dim]:
+            tensor = tensor.narrow(dim, offset, size)
+    return tensor
 
 
 # Any, throughout: a state holds whatever its owner put there.

@@ -50,9 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from torchbay.testing.options import Options
-    from torchbay.testing.session import Session
-    from torchbay.testing.target import Target
+    from torchbay.testing.running.options import Options
+    from torchbay.testing.running.session import Session
+    from torchbay.testing.running.target import Target
 
     chosen = Options.of(
         tolerance=options.tolerance,

@@ -16,8 +16,7 @@ from torchbay.cli.params import with_params
 from torchbay.cli.tables import print_table
 from torchbay.core.contract import Contract
 from torchbay.core.messages import qualified_name, short_repr
-from torchbay.core.parameters import InitParam, Parameters, without_type_arguments
-from torchbay.core.required import REQUIRED
+from torchbay.core.signatures import REQUIRED, InitParam, Parameters, without_type_arguments
 from torchbay.core.spec import Spec
 from torchbay.protocols import Accelerator
 from torchbay.selection.choice import registered_name, with_vendor_device

@@ -5,25 +5,94 @@ from __future__ import annotations
 import contextlib
 import copy
 import enum
+import functools
+import threading
 import types
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
-from typing import Annotated, Any, Protocol, TypeVar, overload
+from typing import Annotated, Any, Generic, Protocol, TypeVar, overload
 
 from typing_extensions import Self
 
 from torchbay.core.contract import Contract
-from torchbay.core.entry import Entry
-from torchbay.core.lazy import ImportPath
-from torchbay.core.messages import short_repr
-from torchbay.core.name_table import NameTable, is_word
-from torchbay.core.parameters import without_type_arguments
-from torchbay.core.spec import Spec
-from torchbay.errors import ContractError, MisconfigurationException
+from torchbay.core.entry import Entry, ImportPath, LazySpec, Target
+from torchbay.core.entry_points import Plugin, discover
+from torchbay.core.messages import did_you_mean, qualified_name, short_repr, warn
+from torchbay.core.signatures import without_type_arguments
+from torchbay.core.spec import Builder, Spec
+from torchbay.core.validation import (
+    validate_before_build,
+    validate_import,
+    validate_product,
+    validate_spec,
+)
+from torchbay.errors import ContractError, MisconfigurationException, UnknownNameError
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 D = TypeVar("D")
 F = TypeVar("F", bound=Callable[..., object])
+
+
+_MOST_NAMES_SHOWN = 40
+
+
+class Registration(Generic[T]):
+    def __init__(
+        self, contract: Contract, entry: Entry[T], source: Spec[T] | LazySpec[T], is_override: bool
+    ) -> None:
+        self.entry, self.source, self.is_override = entry, source, is_override
+        self._contract = contract
+        self._builder: Builder[T] | None = None
+        self._validated_class: type | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Registration, (self._contract, self.entry, self.source, self.is_override)
+
+    @property
+    def builder(self) -> Builder[T]:
+        # Not a cached_property: before Python 3.12 it would hold a shared lock over the import.
+        if self._builder is None:
+            name, spec = self.entry.name, self.entry.spec
+            validate_before_build(self._contract, name, spec)
+            self._builder = Builder(spec, f"{name!r} ({qualified_name(spec.factory)})")
+        return self._builder
+
+    def create(self, overrides: Mapping[str, object]) -> T:
+        """Build, and check the product if its class is new: overrides may steer a function."""
+        product = (self._builder or self.builder).build(overrides)
+        if type(product) is not self._validated_class:
+            validate_product(self._contract, self.entry.name, self.entry.spec, product)
+            self._validated_class = type(product)
+        return product
+
+    @property
+    def owner(self) -> str:
+        """The origin, with the package if the origin is a label such as ``built-in``."""
+        origin = self.entry.origin
+        target = self.source.target if isinstance(self.source, LazySpec) else None
+        if isinstance(target, ImportPath) and target.path != origin:
+            return f"{target.path.partition(':')[0].partition('.')[0]} ({origin})"
+        return origin
+
+    def clash_with(self, rival: object) -> MisconfigurationException:
+        """The error for a factory or an import path that asks for this name."""
+        name = self.entry.name
+        claimant = rival if isinstance(rival, str) else qualified_name(rival)
+        spec = self.source if isinstance(self.source, Spec) else self.source.loaded()
+        if spec is not None and spec.factory == rival:
+            cause = "it is already registered under that name"
+        elif spec and qualified_name(spec.factory) == claimant and "<lambda>" not in claimant:
+            kind = "class" if isinstance(rival, type) else "function"
+            cause = (
+                f"the {kind} was defined again, as happens when a cell or a module runs twice, "
+                "and that name belongs to its earlier definition"
+            )
+        else:
+            cause = f"that name belongs to {self.entry.origin}"
+        return MisconfigurationException(
+            f"{claimant} cannot be registered as {name!r}: {cause}. Choose another name, or pass "
+            "override=True to replace it."
+        )
 
 
 class Omitted(enum.Enum):
@@ -44,7 +113,7 @@ class Registrar(Protocol[T_co]):
     def __call__(self, factory: F, /) -> F: ...
 
 
-class Registry(NameTable[T]):
+class Registry(Generic[T]):
     """Named factories of objects that satisfy one Protocol or base class.
 
     ``Registry(Codec)`` is a ``Registry[Codec]``. Names are listed in the order in which they were
@@ -54,6 +123,8 @@ class Registry(NameTable[T]):
         read, after the names that are already registered. Each is imported on first use.
     """
 
+    _entry_class: type[Entry[T]] = Entry
+
     # Type checkers refuse a Protocol class where `type[T]` is asked for, but take it as a callable.
     def __init__(self, interface: Callable[..., T], /, *, entry_points: str | None = None) -> None:
         cls: object = without_type_arguments(interface)
@@ -62,12 +133,17 @@ class Registry(NameTable[T]):
                 f"Registry({short_repr(interface)}): the argument must be a Protocol or a base "
                 "class, as in Registry(Codec)."
             )
-        if entry_points is not None and not is_word(entry_points):
+        if entry_points is not None and not _is_word(entry_points):
             raise MisconfigurationException(
                 f"entry_points={short_repr(entry_points)}: this must be the name of one "
                 "entry-point group, as in 'myapp.codecs'."
             )
-        super().__init__(Contract(cls), entry_points)
+        self._contract = Contract(cls)
+        self._unread_group = entry_points
+        self._registrations: dict[str, Registration[T]] = {}
+        # Only entries whose product has passed its check; `get` reads this without the lock.
+        self._builders: dict[str, Callable[[], T]] = {}
+        self._lock = threading.RLock()
 
     @overload
     def register(
@@ -246,7 +322,129 @@ class Registry(NameTable[T]):
                 "Spec.of."
             )
 
+    def __getstate__(self) -> dict[str, object]:
+        with self._lock:
+            registrations = dict(self._all())
+            return vars(self) | {"_registrations": registrations, "_builders": {}, "_lock": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def _all(self) -> dict[str, Registration[T]]:
+        """The registrations, for reading: the first call adds the installed plugins."""
+        if self._unread_group is not None:
+            self._add_plugins()
+        return self._registrations
+
+    def _entries(self) -> dict[str, Entry[T]]:
+        with self._lock:
+            return {name: each.entry for name, each in self._all().items()}
+
+    def _find(self, name: object) -> Registration[T]:
+        # A caller without a type checker may pass something unhashable.
+        registration = self._all().get(name) if isinstance(name, str) else None
+        if registration is None:
+            raise self._unknown(name)
+        return registration
+
+    def _add_plugins(self) -> None:
+        with self._lock:
+            if self._unread_group is None:
+                return
+            found = discover(self._unread_group)
+            problems = list(found.problems)
+            for plugin in found.plugins:
+                try:
+                    self._add_plugin(plugin)
+                except MisconfigurationException as error:
+                    problems.append(
+                        f"The plugin {plugin.name!r} of {plugin.origin} is ignored: {error}"
+                    )
+            self._unread_group = None
+        for problem in problems:  # Last, because a filter may turn a warning into an error.
+            warn(problem)
+
+    def _add_plugin(self, plugin: Plugin) -> None:
+        name, taken = plugin.name, self._registrations.get(plugin.name)
+        if taken is None:
+            self._check_name(name)
+            self._put(name, plugin.description, plugin.origin, self._lazy(name, plugin))
+        elif isinstance(taken.source, Spec) and plugin.provides(taken.source.factory):
+            description = taken.entry.description or plugin.description
+            self._put(name, description, plugin.origin, taken.source)
+        elif not taken.is_override:
+            raise MisconfigurationException(
+                f"that name belongs to {taken.owner}. Rename the entry point."
+            )
+
+    def _restore(self, registrations: dict[str, Registration[T]]) -> None:
+        with self._lock:
+            self._registrations, self._builders = registrations, {}
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._lock:
+            before = dict(self._all())
+            try:
+                yield
+            except BaseException:
+                self._restore(before)
+                raise
+
+    def _check_name(self, name: object) -> None:
+        if callable(name):
+            raise MisconfigurationException(
+                f"register needs a name first, but got {qualified_name(name)}. "
+                'Write @registry.register("name") or registry.register("name", factory).'
+            )
+        if not _is_word(name) or ":" in str(name):
+            raise MisconfigurationException(
+                f"{short_repr(name)} cannot be a name: a name is a non-empty string with no white "
+                "space or ':'. Choose one such as 'my_chip'."
+            )
+
+    def _insert(self, name: str, spec: Spec[T], description: str, override: bool) -> None:
+        validate_spec(self._contract, name, spec)
+        with self._lock:
+            taken = self._registrations.get(name)
+            if taken is None or override:
+                self._put(name, description, qualified_name(spec.factory), spec, override)
+            elif isinstance(taken.source, LazySpec) and taken.source.adopt(spec):
+                entry = taken.entry
+                self._put(name, description or entry.description, entry.origin, taken.source)
+            else:
+                raise taken.clash_with(spec.factory)
+
+    def _lazy(self, name: str, target: Target) -> LazySpec[T]:
+        return LazySpec(target, functools.partial(validate_import, self._contract, name))
+
+    def _put(
+        self,
+        name: str,
+        description: str,
+        origin: str,
+        source: Spec[T] | LazySpec[T],
+        override: bool = False,
+    ) -> None:
+        entry = self._entry_class(name, description, origin, source)
+        self._registrations[name] = Registration(self._contract, entry, source, override)
+        self._builders.pop(name, None)
+
+    def _unknown(self, name: object) -> UnknownNameError:
+        names = list(self._entries())
+        shown = ", ".join(names[:_MOST_NAMES_SHOWN]) or "none"
+        more = len(names) - _MOST_NAMES_SHOWN
+        return UnknownNameError(
+            f"No {self._contract.interface.__name__} is registered as {short_repr(name)}."
+            f"{did_you_mean(name, names)} Register it first, or use one of the registered names: "
+            f"{shown}{f' and {more} more' if more > 0 else ''}."
+        )
+
 
 def transaction(registry: Registry[T]) -> contextlib.AbstractContextManager[None]:
     """Keep other threads out, and undo the changes made inside if an error ends it."""
     return registry._transaction()  # noqa: SLF001 - kept out of the public API
+
+
+def _is_word(value: object) -> bool:
+    return isinstance(value, str) and value.split() == [value]

@@ -11,8 +11,7 @@ from typing import Generic, ParamSpec, TypeVar
 import attrs
 
 from torchbay.core.messages import listed, qualified_name, short_repr
-from torchbay.core.parameters import Parameters
-from torchbay.core.required import REQUIRED
+from torchbay.core.signatures import REQUIRED, Parameters
 from torchbay.errors import ContractError
 
 P = ParamSpec("P")

@@ -1,14 +1,20 @@
 """When each check on a registration is made, and how its findings are reported."""
 
+import inspect
+from collections.abc import Collection
 from typing import Any
 
 from torchbay.core.contract import Contract
-from torchbay.core.decorator_order import SWAP_DECORATORS, init_is_pending, was_replaced
 from torchbay.core.messages import listed, qualified_name, short_repr, warn
-from torchbay.core.parameters import Parameters, without_type_arguments
-from torchbay.core.required import REQUIRED
+from torchbay.core.signatures import REQUIRED, Parameters, without_type_arguments
 from torchbay.core.spec import Spec, require_factory
 from torchbay.errors import ContractError
+
+_SWAP_DECORATORS = (
+    "if an attrs or dataclass decorator is written above `@...register(...)`, swap the two: "
+    "`register` goes on top"
+)
+_FIELD_PLACEHOLDERS = {"attr._make._CountingAttr", "dataclasses.Field"}
 
 
 def validate_spec(contract: Contract, name: str, spec: Spec[object]) -> None:
@@ -17,8 +23,8 @@ def validate_spec(contract: Contract, name: str, spec: Spec[object]) -> None:
     factory = without_type_arguments(spec.factory)
     problems = contract.problems(factory, is_class=True) if isinstance(factory, type) else []
     problems += Parameters.of(factory).problems(spec.init_params)
-    if init_is_pending(factory, spec.init_params):
-        problems.append(SWAP_DECORATORS)
+    if _init_is_pending(factory, spec.init_params):
+        problems.append(_SWAP_DECORATORS)
     _refuse_any(problems, contract, name, spec)
     if isinstance(factory, type):
         _warn_of_misspelt_hooks(contract, factory)
@@ -39,8 +45,8 @@ def validate_import(contract: Contract, name: str, target: Any) -> Spec[Any]:
 
 def validate_before_build(contract: Contract, name: str, spec: Spec[object]) -> None:
     """Check what can have changed since the registration."""
-    if was_replaced(spec.factory):
-        _refuse_any([f"a newer class has replaced it; {SWAP_DECORATORS}"], contract, name, spec)
+    if _was_replaced(spec.factory):
+        _refuse_any([f"a newer class has replaced it; {_SWAP_DECORATORS}"], contract, name, spec)
 
 
 def validate_product(contract: Contract, name: str, spec: Spec[object], product: object) -> None:
@@ -60,3 +66,29 @@ def _refuse_any(problems: list[str], contract: Contract, name: str, spec: Spec[o
 def _warn_of_misspelt_hooks(contract: Contract, cls: type) -> None:
     for message in contract.misspelt_hooks(cls):
         warn(message)
+
+
+# Decorators apply from the bottom up. Written below `@attrs.define` or `@dataclass`, `register`
+# sees a class with no `__init__` yet, and one that slots will replace with a new class.
+def _init_is_pending(factory: object, init_params: Collection[str]) -> bool:
+    """Whether a class that is being registered seems to have its ``__init__`` still to come."""
+    if not isinstance(factory, type) or "__init__" in vars(factory):
+        return False
+    kinds = {f"{type(each).__module__}.{type(each).__name__}" for each in vars(factory).values()}
+    takes_nothing = not any({"__init__", "__new__"} & vars(b).keys() for b in factory.__mro__[:-1])
+    return bool(kinds & _FIELD_PLACEHOLDERS) or (bool(init_params) and takes_nothing)
+
+
+def _was_replaced(factory: object) -> bool:
+    """Whether such a decorator has since made a new class out of this one."""
+    if not isinstance(factory, type) or "__init__" in vars(factory) or factory is object:
+        return False
+    methods = {name: each for name, each in vars(factory).items() if inspect.isfunction(each)}
+    siblings: list[type] = type.__subclasses__(factory.__bases__[0])
+    return any(
+        twin.__name__ == factory.__name__
+        and {"__init__", "__slots__"} <= vars(twin).keys()
+        and twin.__module__ == factory.__module__
+        and methods.items() <= vars(twin).items()
+        for twin in siblings
+    )

@@ -12,11 +12,9 @@ from torch.utils.data import Subset
 
 from torchbay.core.messages import package_of, short_repr, warn
 from torchbay.data.batches import is_many
-from torchbay.data.config import ShardConfig
 from torchbay.data.dataloaders import AnyDataLoader, index_sampler_name, length_of
-from torchbay.data.digests import digest
 from torchbay.data.fingerprints import attribute_digests, sample_digests, stored_digest
-from torchbay.data.isolation import IsolatedRng
+from torchbay.data.rng import IsolatedRng
 from torchbay.data.samplers import (
     BATCHES_DRAWN_AT_ONCE,
     distributed_sampler,
@@ -25,6 +23,8 @@ from torchbay.data.samplers import (
     with_inner_samplers,
 )
 from torchbay.data.sharding import Peers
+from torchbay.data.source import ShardConfig
+from torchbay.distributed.digests import digest
 
 #: One is not enough: parts of a stream may start with the same header or padding.
 BATCHES_COMPARED = 8

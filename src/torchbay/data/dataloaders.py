@@ -10,8 +10,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from torchbay.core.messages import package_of
 from torchbay.data.batches import pin
-from torchbay.data.config import ShardConfig
 from torchbay.data.rng import derived_seed
+from torchbay.data.source import ShardConfig
 
 # Any: a DataLoader's parameter is the type of a sample, which is of no concern.
 AnyDataLoader: TypeAlias = DataLoader[Any]

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from torchbay.data.batches import count_samples, leaves
-from torchbay.data.digests import digest
+from torchbay.distributed.digests import digest
 
 _DEEPEST = 4
 _MOST_ITEMS = 8

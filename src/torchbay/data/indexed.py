@@ -8,7 +8,6 @@ from typing import Any, Generic, TypeVar
 from torch.utils.data import default_collate
 
 from torchbay.data.buffers import safe_to_hold
-from torchbay.data.config import ShardConfig
 from torchbay.data.dataloaders import (
     AnyDataLoader,
     Relay,
@@ -22,7 +21,7 @@ from torchbay.data.dataloaders import (
 from torchbay.data.position import Outline, Position, Snapshot
 from torchbay.data.samplers import EpochIndices, IndexBatches
 from torchbay.data.sharding import Peers, WeightedBatch
-from torchbay.data.source import Reading
+from torchbay.data.source import Reading, ShardConfig
 
 B = TypeVar("B")
 

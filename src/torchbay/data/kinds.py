@@ -8,13 +8,11 @@ from torch.utils.data import Dataset, IterableDataset
 from typing_extensions import TypeIs
 
 from torchbay.data.comparison import is_indexed_split
-from torchbay.data.config import ShardConfig
 from torchbay.data.dataloaders import is_indexed, is_plain, samples_in_batches
 from torchbay.data.indexed import IndexedSource
-from torchbay.data.isolation import IsolatedRng
 from torchbay.data.position import Position
-from torchbay.data.rng import derived_seed
-from torchbay.data.source import Source
+from torchbay.data.rng import IsolatedRng, derived_seed
+from torchbay.data.source import ShardConfig, Source
 from torchbay.data.streams import StreamSource
 from torchbay.errors import ContractError
 

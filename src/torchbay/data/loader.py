@@ -13,10 +13,10 @@ import attrs
 from torchbay.core.messages import short_repr
 from torchbay.core.options import flag, whole_number
 from torchbay.data.batches import Mover
-from torchbay.data.config import ShardConfig
 from torchbay.data.kinds import is_loader_function, source_of, source_of_function
 from torchbay.data.position import Position
 from torchbay.data.sharding import BatchWeight, Peers, WeightedBatch, weigh
+from torchbay.data.source import ShardConfig
 from torchbay.errors import ContractError
 
 B = TypeVar("B")

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, default_collate
 from torchbay.core.messages import warn
 from torchbay.data.batches import DEEPEST, clone, count_samples, is_many
 from torchbay.data.buffers import safe_to_hold
-from torchbay.data.config import ShardConfig
 from torchbay.data.dataloaders import (
     AnyDataLoader,
     Collated,
@@ -27,10 +26,8 @@ from torchbay.data.dataloaders import (
     seed_workers,
     yields_what_it_collates,
 )
-from torchbay.data.digests import digest
-from torchbay.data.isolation import IsolatedRng
 from torchbay.data.position import Position, Snapshot
-from torchbay.data.rng import host_state, set_host_state
+from torchbay.data.rng import IsolatedRng, host_state, set_host_state
 from torchbay.data.samplers import (
     generators_of,
     rank_samplers,
@@ -39,6 +36,8 @@ from torchbay.data.samplers import (
     with_inner_samplers,
 )
 from torchbay.data.sharding import Indices, WeightedBatch
+from torchbay.data.source import ShardConfig
+from torchbay.distributed.digests import digest
 
 B = TypeVar("B")
 

@@ -10,11 +10,9 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from torchbay.core.messages import package_of
-from torchbay.data.config import ShardConfig
 from torchbay.data.dataloaders import AnyDataLoader, index_sampler_name, length_of
-from torchbay.data.digests import digest
-from torchbay.data.isolation import IsolatedRng, with_isolated_rng
 from torchbay.data.position import Outline, Position
+from torchbay.data.rng import IsolatedRng, with_isolated_rng
 from torchbay.data.sharding import (
     Indices,
     Peers,
@@ -24,6 +22,8 @@ from torchbay.data.sharding import (
     sync_batch_counts,
     take,
 )
+from torchbay.data.source import ShardConfig
+from torchbay.distributed.digests import digest
 from torchbay.errors import MisconfigurationException
 
 BATCHES_DRAWN_AT_ONCE = 256

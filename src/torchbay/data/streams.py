@@ -9,9 +9,7 @@ from torch.utils.data import DataLoader
 from torchbay.core.messages import warn
 from torchbay.data.batches import count_samples
 from torchbay.data.comparison import BATCHES_COMPARED, REMEDY, are_alike, is_indexed_split
-from torchbay.data.config import ShardConfig
 from torchbay.data.dataloaders import is_indexed, length_of, yields_what_it_collates
-from torchbay.data.digests import digest
 from torchbay.data.indexed import IndexedSource
 from torchbay.data.joining import join_batches
 from torchbay.data.position import Outline, Position, Snapshot
@@ -23,7 +21,8 @@ from torchbay.data.sharding import (
     sync_batch_counts,
     take,
 )
-from torchbay.data.source import Reading
+from torchbay.data.source import Reading, ShardConfig
+from torchbay.distributed.digests import digest
 
 B = TypeVar("B")
 

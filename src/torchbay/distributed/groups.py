@@ -8,14 +8,14 @@ import os
 import struct
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, Protocol, TypeAlias
 
 import attrs
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from torchbay.distributed.broadcast import broadcast_from_main
 from torchbay.distributed.routes import INTERFACE
 from torchbay.errors import MisconfigurationException
 from torchbay.selection.backend import Backend
@@ -27,6 +27,11 @@ _PARTING_SECONDS = 2.0
 _SHORT_BYTES = 126
 #: Whether a rank's bytes fit, and those bytes with their length.
 _SHORT_MESSAGE = struct.Struct(f"?{_SHORT_BYTES + 1}p")
+_BUCKET_BYTES = 25 * 2**20
+# From here on, copying a tensor into a bucket and back costs more than a message.
+_OWN_MESSAGE_BYTES = 2**20
+# What every process group carries. Other types travel as bytes.
+_COMMON_TYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32}
 
 #: What `new_group` has made. Like torch's default group, they belong to the process.
 _further_groups: list[dist.ProcessGroup] = []
@@ -259,3 +264,47 @@ def join(
     needs_host = not is_new or name != _HOST_BACKEND
     host = new_group(timeout, on_host=True) if needs_host else None
     return TorchGroup(rank, local_rank, size, name, host, store, is_new, older)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether each element has memory of its own, which a sparse or an expanded tensor lacks."""
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        return False
+    return all(step or size < 2 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+@torch.no_grad()
+def broadcast_from_main(tensors: Sequence[Tensor]) -> None:
+    """Overwrite dense tensors, which have the same shapes on every rank, with rank 0's."""
+    for bucket in _buckets(tensors):
+        # Through `data`, here and below, or a backward pass still to come would refuse to run.
+        first = bucket[0].data
+        is_in_place = len(bucket) == 1 and _is_plain_memory(first)
+        flat = first.view(-1) if is_in_place else torch.cat([each.reshape(-1) for each in bucket])
+        dist.broadcast(flat if flat.dtype in _COMMON_TYPES else flat.view(torch.uint8), 0)
+        if dist.get_rank() and not is_in_place:
+            parts = flat.split([each.numel() for each in bucket])  # type: ignore[no-untyped-call]
+            for tensor, part in zip(bucket, parts, strict=True):
+                tensor.data.copy_(part.view(tensor.shape))
+
+
+def _is_plain_memory(tensor: Tensor) -> bool:
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    # One element is contiguous whatever its stride, but cannot always be viewed as bytes.
+    return type(tensor) is Tensor and tensor.is_contiguous() and tensor.numel() > 1 and not is_lazy
+
+
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Groups of one type, each large enough to be worth one message."""
+    filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
+    for tensor in filter(torch.numel, tensors):
+        if tensor.nbytes >= _OWN_MESSAGE_BYTES:
+            yield [tensor]
+            continue
+        bucket, size = filling.pop(tensor.dtype, ([], 0))
+        bucket.append(tensor)
+        if size + tensor.nbytes >= _BUCKET_BYTES:
+            yield bucket
+        else:
+            filling[tensor.dtype] = bucket, size + tensor.nbytes
+    yield from (bucket for bucket, _ in filling.values())

@@ -1,6 +1,6 @@
 """Bringing a model onto a worker's device: whole or in parts, from the host or from meta."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import attrs
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from torchbay.core.messages import warn
 from torchbay.distributed.dtensors import is_sharded
-from torchbay.distributed.groups import Group
-from torchbay.engine.equal_start import start_equal
+from torchbay.distributed.groups import Group, is_dense
+from torchbay.distributed.serialization import pack, unpack
 from torchbay.engine.meta_models import materialize, meta_names
 from torchbay.engine.models import move_model
 from torchbay.engine.whole_weights import WholeWeights
@@ -87,3 +87,33 @@ def _require_use(initialize: object, model: nn.Module, names: list[str]) -> None
             "already has its weights. Build it inside `with torch.device('meta'):`, or leave it "
             "out."
         )
+
+
+@torch.no_grad()
+def start_equal(
+    model: nn.Module, tensors: Sequence[Tensor], group: Group, device: torch.device
+) -> None:
+    """Overwrite those tensors of the model with rank 0's."""
+    if group.size == 1:
+        return
+    name = type(model).__name__
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise MisconfigurationException(
+            f"The {name} has lazy parameters, which cannot be copied to other ranks. Call it once "
+            "on a batch first."
+        )
+    layout = repr([(tuple(t.shape), t.dtype, t.requires_grad, is_dense(t)) for t in tensors])
+    for rank, theirs in enumerate(group.gather(layout.encode())):
+        if theirs != layout.encode():
+            raise MisconfigurationException(
+                f"The {name} of rank {group.rank} differs from that of rank {rank} in its "
+                "tensors' shapes or types. Build the same model on every rank."
+            )
+    group.broadcast_tensors([each for each in tensors if is_dense(each)])
+    if others := [each for each in tensors if not is_dense(each)]:
+        own = pack(f"A buffer of the {name}", [] if group.rank else [t.cpu() for t in others])
+        for tensor, value in zip(others, unpack(group.broadcast(own, 0)), strict=True):
+            if tensor.layout == torch.strided:
+                tensor.data = value.to(device)
+            elif group.rank:
+                torch.utils.swap_tensors(tensor, value.to(device))  # type: ignore[no-untyped-call]

@@ -6,16 +6,15 @@ import attrs
 import torch
 
 from torchbay.core.options import positive_number, whole_number
-from torchbay.engine.devices import torch_devices
 from torchbay.engine.precision import precision_name, require_claim
-from torchbay.errors import MisconfigurationException
+from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.launch.clusters import Cluster, detect_cluster
 from torchbay.launch.config import LaunchConfig
 from torchbay.launch.joining import place_in
 from torchbay.selection.backend import Backend
 from torchbay.selection.placement import Placement
 from torchbay.strategies.choice import choose_strategy
-from torchbay.strategies.protocols import Strategy, StrategyTarget
+from torchbay.strategies.protocols import Strategy, StrategyTarget, SupportsSharding
 
 _SEEDS = 2**64
 # About 30 years. torch counts a deadline in nanoseconds, in 64 bits.
@@ -81,6 +80,11 @@ class Plan:
         )
 
     @property
+    def shards_model(self) -> bool:
+        strategy: object = self.strategy
+        return isinstance(strategy, SupportsSharding) and strategy.shards_model(self.target)
+
+    @property
     def launch_config(self) -> LaunchConfig:
         return LaunchConfig(
             devices=self.devices,
@@ -89,3 +93,21 @@ class Plan:
             cluster=self.cluster,
             grace_seconds=self.grace_seconds,
         )
+
+
+def torch_devices(placement: Placement) -> list[torch.device]:
+    return [_torch_device(placement.name, device) for device in placement.parallel_devices]
+
+
+def _torch_device(backend: str, device: object) -> torch.device:
+    problem = (
+        f"The backend {backend!r} gave the device {device!r}, but a run needs a torch.device or "
+        "a string that names one. Return those from get_parallel_devices."
+    )
+    # torch would read a bare index as one of its default accelerator's.
+    if not isinstance(device, str | torch.device):
+        raise ContractError(problem)
+    try:
+        return torch.device(device)
+    except RuntimeError as error:
+        raise ContractError(problem) from error

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from torchbay.accelerators.device_modules import device_module
-from torchbay.accelerators.hooks import Hooks
 from torchbay.data.rng import State, derived_seed, host_state, seed_host, set_host_state
+from torchbay.selection.backend import Hooks
 
 
 class Randomness:

@@ -17,7 +17,7 @@ from torchbay.checkpoint.states import Stateful, on_host
 from torchbay.core.options import flag, positive_number
 from torchbay.data.batches import mover
 from torchbay.data.kinds import is_loader_function
-from torchbay.data.loader import LoaderContext, PreparedLoader
+from torchbay.data.loader import LoaderContext, LoaderHooks, PreparedLoader
 from torchbay.data.sharding import BatchWeight
 from torchbay.distributed.collectives import Collectives
 from torchbay.distributed.groups import Group
@@ -26,9 +26,12 @@ from torchbay.engine.models import require_module
 from torchbay.engine.optimizers import OptimizerFactory, require_factory
 from torchbay.engine.plan import Plan
 from torchbay.engine.precision import LossScaler, autocaster
+from torchbay.engine.preparing import PreparedModels
 from torchbay.engine.randomness import Randomness
-from torchbay.engine.replicas import Replicas
+from torchbay.engine.stepping import Stepper
 from torchbay.errors import MisconfigurationException
+from torchbay.strategies.choice import start_runtime
+from torchbay.strategies.protocols import StrategyContext, SupportsLoaderHooks
 
 B = TypeVar("B")
 M = TypeVar("M", bound=nn.Module)
@@ -55,14 +58,28 @@ class Worker(Collectives):
         self._mark_step = self._hooks.mark_step
         self._autocast = autocaster(device.type, plan.precision)
         scaler = LossScaler(device.type) if plan.precision == "16-mixed" else None
-        self._replicas = Replicas(plan, device, group, scaler, self._is_filler, cleanups)
-        self._backward, self._step = self._replicas.backward, self._replicas.step
-        if not self._replicas.is_plain:  # torch.compile cannot trace a strategy.
+        context = StrategyContext(
+            target=plan.target,
+            device=device,
+            collectives=Collectives(device, group, self._is_filler),
+            timeout=plan.timeout,
+        )
+        runtime, ranks = start_runtime(plan.strategy, context), context.collectives
+        cleanups.callback(runtime.close)
+        self._models = PreparedModels(runtime, ranks, group, self._is_filler, cleanups)
+        self._stepper = Stepper(runtime, self._models, ranks, scaler, self._is_filler, cleanups)
+        self._backward, self._step = self._stepper.backward, self._stepper.step
+        if not self._stepper.is_plain:  # torch.compile cannot trace a strategy.
             self._backward, self._step = never_compiled(self._backward), never_compiled(self._step)
         self._checkpointer = Checkpointer(self, randomness, scaler)
         pinned = bool(self._hooks.pinned_transfers and self._hooks.pinned_transfers())
         self._move = mover(device, pinned=pinned)
-        hooks = self._replicas.loader_hooks
+        strategy: object = plan.strategy
+        hooks = (
+            strategy.loader_hooks(context)
+            if isinstance(strategy, SupportsLoaderHooks)
+            else LoaderHooks()
+        )
         self._loaders: LoaderContext = LoaderContext(
             self, plan.seed, randomness.diverge, hooks, self._move, self._mark_step, pinned
         )
@@ -104,10 +121,10 @@ class Worker(Collectives):
         require_module(model)
         if optimizer is not None:
             require_factory(optimizer)
-        self._replicas.prepare(model, sync_batchnorm=sync_batchnorm, initialize=initialize)
+        self._models.prepare(model, sync_batchnorm=sync_batchnorm, initialize=initialize)
         if optimizer is None:
             return model
-        built = self._replicas.build_optimizer(model, optimizer)
+        built = self._models.build_optimizer(model, optimizer)
         self._checkpointer.watch(built)
         return model, built
 
@@ -163,7 +180,7 @@ class Worker(Collectives):
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         """A context in which gradients only accumulate locally. Put forward and backward inside."""
-        return self._replicas.no_sync(model)
+        return self._stepper.no_sync(model)
 
     def step(self, optimizer: Optimizer, *, max_norm: float | None = None) -> torch.Tensor | None:
         """Clip the gradients' total norm to `max_norm`, and step. It does not zero them.
@@ -213,8 +230,3 @@ class Worker(Collectives):
         models and optimizers.
         """
         return self._checkpointer.load(path, {} if objects is None else objects)
-
-
-def needs_every_rank_in_forward(worker: Worker) -> bool:
-    """Whether the strategy makes collectives in a forward pass, so that no rank may skip one."""
-    return worker._replicas.needs_every_rank_in_forward  # noqa: SLF001 - of this module

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-from collections.abc import Sequence
+import importlib.metadata
+from collections.abc import Iterator, Sequence
 
 import attrs
 import torch
 import torch.distributed as dist
 
 from torchbay.accelerators.device_modules import select
-from torchbay.engine.devices import torch_devices
+from torchbay.accelerators.probing import is_installed
+from torchbay.engine.plan import torch_devices
 from torchbay.engine.precision import precision_name, require_autocast, require_claim
+from torchbay.errors import MisconfigurationException
 from torchbay.launch.clusters import Cluster
 from torchbay.launch.joining import place_in
 from torchbay.selection.backend import Backend
@@ -74,3 +77,30 @@ class Bridge:
     def distributed_backend(self) -> str:
         hook = self.backend.hooks.distributed_backend
         return hook() if hook else dist.get_default_backend_for_device(self.devices[0])
+
+
+#: The release that each bridge is tested with. Another is taken if it has what the bridge needs.
+TESTED = {"accelerate": "1.16", "deepspeed": "0.20", "lightning": "2.6", "transformers": "5.27"}
+
+
+def unsupported(package: str, problem: str) -> MisconfigurationException:
+    return MisconfigurationException(
+        f"{package} {importlib.metadata.version(package)} does not work with torchbay: {problem}. "
+        f"Install '{package}=={TESTED[package]}.*', which is tested."
+    )
+
+
+@contextlib.contextmanager
+def importing(package: str) -> Iterator[None]:
+    """Around a bridge's imports, so that a missing framework or name gets a remedy."""
+    if not is_installed(package):
+        raise ModuleNotFoundError(
+            f"This module needs the package {package!r}. Install torchbay's {package!r} extra.",
+            name=package,
+        )
+    try:
+        yield
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        raise unsupported(package, str(error)) from error

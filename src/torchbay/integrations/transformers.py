@@ -13,8 +13,8 @@ import torch
 from torchbay.core.messages import warn
 from torchbay.core.registry import Registry
 from torchbay.errors import MisconfigurationException
+from torchbay.integrations.bridge import importing, unsupported
 from torchbay.integrations.session import Request, Session, current_session
-from torchbay.integrations.versions import importing, unsupported
 from torchbay.protocols import Accelerator
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
@@ -22,7 +22,7 @@ from torchbay.selection.placement import AcceleratorArgument
 with importing("transformers"):
     from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-    from torchbay.integrations import accelerate_state
+    from torchbay.integrations.accelerate import state as accelerate_state
 
 __all__ = ["BackendCallback", "training_kwargs"]
 

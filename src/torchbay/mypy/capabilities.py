@@ -30,6 +30,7 @@ from mypy.types import (
 )
 
 from torchbay.core.messages import near_miss
+from torchbay.mypy import names
 from torchbay.mypy.dependencies import depend_on, depend_on_members
 
 HOOK = ErrorCode("torchbay-hook", "Check the optional hooks of a backend or a strategy", "torchbay")
@@ -126,6 +127,8 @@ class Implementation:
         actual, expected = self.member(hook), find_member(hook, capability, capability)
         assert actual is not None
         assert expected is not None
+        if capability.type.fullname == names.SUPPORTS_SETUP:
+            expected = _taking_trainer(self.checker, expected)
         subject, place = f'Hook "{hook}" of "{self.instance.type.name}"', self.place_of(hook)
         self.checker.check_subtype(
             actual,
@@ -169,6 +172,15 @@ class Implementation:
         return isinstance(node, TypeInfo) or isinstance(
             get_proper_type(self.instance.type[name].type), FunctionLike
         )
+
+
+def _taking_trainer(checker: TypeChecker, hook: Type) -> Type:
+    """The Protocol of ``setup(trainer)`` cannot name the Trainer, which imports it."""
+    module, _, name = names.TRAINER.rpartition(".")
+    trainer, method = checker.modules[module].names[name].node, get_proper_type(hook)
+    assert isinstance(trainer, TypeInfo)
+    assert isinstance(method, CallableType)
+    return method.copy_modified(arg_types=[Instance(trainer, [])])
 
 
 def _result(method: Type | None) -> Instance | None:

@@ -4,10 +4,12 @@ from torchbay.accelerators.accelerator_registry import AcceleratorRegistry
 from torchbay.accelerators.table import BUILT_IN
 from torchbay.core.messages import warn
 from torchbay.core.registry import Registry
-from torchbay.core.required import REQUIRED
+from torchbay.core.signatures import REQUIRED
 from torchbay.errors import MisconfigurationException, TorchbayError
 from torchbay.protocols import Accelerator
 from torchbay.selection.backend import Backend
+
+_REMEDY = "Fix that, or pass accelerator='cpu'."
 
 
 def named_backend(name: str, registry: Registry[Accelerator]) -> Backend:
@@ -36,19 +38,19 @@ def best_backend(registry: Registry[Accelerator]) -> Backend:
                 ranked.append((priority, backend))
         except TorchbayError as error:
             _warn_of_skip(name, error)
+    unusable: list[str] = []
     for _, backend in sorted(ranked, key=lambda pair: -pair[0]):
         try:
-            if backend.why_unavailable() is not None:
-                continue
+            if (reason := backend.why_unavailable()) is None:
+                for each in unusable if backend.name == "cpu" else ():
+                    warn(f"accelerator='auto' picks the CPU, though {each}. {_REMEDY}")
+                return backend
+            if backend.hooks.has_hardware and backend.ask(
+                "has_hardware", backend.hooks.has_hardware
+            ):
+                unusable.append(f"this machine has {backend.name!r} hardware: {reason}")
         except TorchbayError as error:
             _warn_of_skip(backend.name, error)
-            continue
-        if backend.name == "cpu" and isinstance(registry, AcceleratorRegistry):
-            # Not above, because it loads torch.
-            from torchbay.accelerators.unusable_hardware import warn_of_unusable_hardware
-
-            warn_of_unusable_hardware()
-        return backend
     raise MisconfigurationException(
         f"accelerator='auto' found no backend: none of {list(registry)} is available and has an "
         "auto_priority(). Pass a backend's name, or add that hook to one."

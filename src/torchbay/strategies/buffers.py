@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from torchbay.distributed.broadcast import broadcast_from_main, is_dense
 from torchbay.distributed.collectives import Collectives
+from torchbay.distributed.groups import broadcast_from_main, is_dense
 
 
 class BufferSync:

@@ -11,8 +11,9 @@ from torchbay.core.messages import did_you_mean, listed, short_repr, warn
 from torchbay.core.spec import Spec
 from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.selection.backend import Backend
-from torchbay.strategies.protocols import Strategy
-from torchbay.strategies.table import BUILT_IN, registry
+from torchbay.strategies.protocols import Strategy, StrategyContext, StrategyRuntime
+from torchbay.strategies.single import SingleRuntime
+from torchbay.strategies.table import BUILT_IN, IMPLIED_BY, registry
 
 #: What a user may pass as ``strategy``.
 StrategyArgument: TypeAlias = str | Spec[Strategy] | Strategy
@@ -43,8 +44,7 @@ def choose_strategy(wanted: object, backend: Backend, devices: int) -> Choice:
     choice = None if _is_auto(wanted) else _given(wanted)
     supported = supported_strategies(backend)
     possible = [name for name in supported if devices == 1 or name != _SINGLE]
-    # ZeRO needs what ddp needs, and backends that are older than it cannot have named it.
-    implied = ["deepspeed"] if "ddp" in possible else []
+    implied = [name for name, claim in IMPLIED_BY.items() if claim in possible]
     if choice and _built_in_name(choice.strategy) in (None, *possible, *implied):
         return choice
     if not possible:
@@ -98,3 +98,15 @@ def _built_in_name(strategy: Strategy) -> str | None:
     """By the class, so that a built-in strategy is known under any name and with any params."""
     paths = {f"{each.__module__}:{each.__name__}" for each in type(strategy).__mro__}
     return next((name for name, (path, _) in BUILT_IN.items() if path in paths), None)
+
+
+def start_runtime(strategy: Strategy, context: StrategyContext) -> StrategyRuntime:
+    runtime, contract = strategy.start(context), Contract(StrategyRuntime)
+    if type(runtime) is SingleRuntime:  # Checking it would slow the start of every small run.
+        return runtime
+    if problems := contract.problems(runtime, is_class=False):
+        headline = f"{type(strategy).__name__}.start did not return a StrategyRuntime"
+        raise ContractError(listed(headline, problems))
+    for message in contract.misspelt_hooks(type(runtime)):
+        warn(message)
+    return runtime

@@ -2,7 +2,7 @@
 
 from torchbay.testing.comparison import Comparison, Mismatch, compare_with_cpu
 from torchbay.testing.report import CheckResult, Report
-from torchbay.testing.runner import check_accelerator, conformance_tests
+from torchbay.testing.running.runner import check_accelerator, conformance_tests
 
 __all__ = [
     "CheckResult",

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from torchbay.testing.comparison import ComparingMode
-from torchbay.testing.differences import Conversion, Reference, Results
+from torchbay.testing.comparison.differences import Conversion, Reference, Results
 
 VARIANTS = ("plain", "strided", "offset", "broadcast", "empty", "large", "extreme")
 _SIZES = {"B": 5, "b": 2, "N": 7, "K": 9, "C": 4, "H": 7}

@@ -12,18 +12,17 @@ import torch
 from torchbay.data.loader import weighted_batches
 from torchbay.data.sharding import WeightedBatch
 from torchbay.distributed.dtensors import full_tensor
-from torchbay.engine.model_engine import ModelRun
 from torchbay.engine.optimizers import zero_grad
 from torchbay.errors import CheckpointError
 from torchbay.trainer import passes
+from torchbay.trainer.callbacks.dispatch import Dispatcher
+from torchbay.trainer.callbacks.events import Event
 from torchbay.trainer.checkpoints import Checkpoints
-from torchbay.trainer.dispatch import Dispatcher
-from torchbay.trainer.events import Event
 from torchbay.trainer.hyperparameters import hyperparameters
-from torchbay.trainer.metrics import BatchMetrics, Means, StepMetrics
+from torchbay.trainer.metrics import BatchMetrics, Means, StepMetrics, loss_of, means_of
 from torchbay.trainer.modes import start_training
-from torchbay.trainer.outputs import loss_of, means_of
 from torchbay.trainer.progress import Status, progress_bar
+from torchbay.trainer.running import ModelRun
 from torchbay.trainer.schedule import Schedule
 from torchbay.trainer.settings import Recipe, Settings
 from torchbay.trainer.state import FitState
@@ -42,7 +41,7 @@ class Fit:
         self._validator = None
         if validation is not None:
             limit = settings.limit_val_batches
-            self._validator = passes.Evaluator(worker, validation, settings.shard, limit)
+            self._validator = passes.Evaluator(run, validation, settings.shard, limit)
         self._model, self._optimizer = worker.prepare(
             run.model,
             recipe.optimizer,

@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 import attrs
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
@@ -20,13 +21,12 @@ from torchbay.data.kinds import is_loader_function
 from torchbay.data.loader import PreparedLoader, weighted_batches
 from torchbay.data.sharding import WeightedBatch
 from torchbay.distributed.collectives import as_float
-from torchbay.engine.worker import Worker, needs_every_rank_in_forward
+from torchbay.engine.worker import Worker
 from torchbay.errors import ContractError, MisconfigurationException
-from torchbay.trainer.metrics import Means
+from torchbay.trainer.metrics import Means, means_of, rows_of
 from torchbay.trainer.modes import in_eval_mode
-from torchbay.trainer.outputs import means_of, rows_of
+from torchbay.trainer.running import ModelRun
 from torchbay.trainer.settings import Pass
-from torchbay.trainer.traffic import count_collectives
 
 _TO_HOST = mover(torch.device("cpu"))
 
@@ -82,11 +82,11 @@ class _Output:
 class Evaluator:
     """Runs a step over a loader in eval mode, and leaves no trace on the training around it."""
 
-    def __init__(self, worker: Worker, job: Pass, shard: bool | None, limit: int | None = None):
-        self._worker, self._job, self._limit = worker, job, limit
-        self._loader = prepare(worker, job, shard)
+    def __init__(self, run: ModelRun, job: Pass, shard: bool | None, limit: int | None = None):
+        self._worker, self._job, self._limit = run.worker, job, limit
+        self._loader = prepare(run.worker, job, shard)
         #: Whether the ranks meet inside the step, so that each must run it for every batch.
-        self._is_collective = needs_every_rank_in_forward(worker)
+        self._is_collective = run.is_sharded
 
     def evaluate(self, model: nn.Module, prefix: str = "") -> dict[str, float]:
         means, compute = Means(self._worker), self._job.compute_metrics
@@ -141,11 +141,11 @@ class Evaluator:
             if not (each.samples or self._is_collective):
                 continue
             is_watched = at == 0 and worker.world_size > 1
-            before = count_collectives() if is_watched else 0
+            before = _count_collectives() if is_watched else 0
             with worker.autocast():
                 output = step(model, each.batch)
             if is_watched:
-                self._is_collective |= before is None or count_collectives() != before
+                self._is_collective |= before is None or _count_collectives() != before
             if each.samples:
                 yield at, each, output
 
@@ -201,3 +201,15 @@ def _data_set_order(outputs: Sequence[_Output]) -> list[int] | None:
     if len(numbers) < len(indices) or numbers == sorted(numbers):
         return None
     return sorted(range(len(numbers)), key=numbers.__getitem__)
+
+
+def _count_collectives() -> int | None:
+    """How many this rank has made, in all of torch's groups; ``None`` if they do not say."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    try:
+        # torch has no public way to ask. Its own debugging tools read these.
+        groups = dist.distributed_c10d._world.pg_map  # noqa: SLF001
+        return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]  # noqa: SLF001
+    except (AttributeError, RuntimeError):
+        return None

@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torchbay.core.messages import short_repr
 from torchbay.errors import ContractError
-from torchbay.trainer.monitor import is_from_training, monitored_value
+from torchbay.trainer.callbacks.monitor import is_from_training, monitored_value
 from torchbay.trainer.settings import Recipe
 
 

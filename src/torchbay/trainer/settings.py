@@ -15,7 +15,7 @@ from torchbay.data.sharding import BatchWeight
 from torchbay.engine.optimizers import OptimizerFactory
 from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException
-from torchbay.trainer.events import Callback
+from torchbay.trainer.callbacks.events import Callback
 from torchbay.trainer.paths import checked_path
 
 R = TypeVar("R")

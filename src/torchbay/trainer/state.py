@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchbay.errors import CheckpointError
-from torchbay.trainer.dispatch import Dispatcher
+from torchbay.trainer.callbacks.dispatch import Dispatcher
 from torchbay.trainer.metrics import Means
 
 

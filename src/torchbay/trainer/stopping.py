@@ -2,7 +2,7 @@
 
 import time
 
-from torchbay.engine.model_engine import ModelRun
+from torchbay.trainer.running import ModelRun
 
 _QUICK_SECONDS = 1.0
 _MOST_STEPS_UNASKED = 16

@@ -11,8 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torchbay.core.options import flag, positive_number
 from torchbay.core.registry import Registry
-from torchbay.engine.model_engine import ModelEngine, ModelRun
-from torchbay.engine.models import borrowed, move_model
+from torchbay.engine.models import move_model
 from torchbay.engine.optimizers import OptimizerFactory
 from torchbay.engine.worker import Worker
 from torchbay.errors import CheckpointError, MisconfigurationException
@@ -21,12 +20,14 @@ from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
 from torchbay.strategies.choice import StrategyArgument
 from torchbay.trainer import preflight
-from torchbay.trainer.events import Callback, checked_callbacks
+from torchbay.trainer.callbacks.events import Callback, checked_callbacks
+from torchbay.trainer.callbacks.monitor import checked_name
 from torchbay.trainer.loop import Fit
-from torchbay.trainer.monitor import checked_name
-from torchbay.trainer.outputs import StepOutput
+from torchbay.trainer.metrics import StepOutput
+from torchbay.trainer.model_state import borrowed
 from torchbay.trainer.passes import Evaluator
 from torchbay.trainer.paths import checked_path
+from torchbay.trainer.running import ModelEngine, ModelRun
 from torchbay.trainer.settings import (
     ComputeMetrics,
     Loader,
@@ -270,10 +271,10 @@ class Trainer:
         if current is None:
             return self._run(
                 model,
-                lambda run: go(Evaluator(run.worker, job, shard), run.worker.prepare(run.model)),
+                lambda run: go(Evaluator(run, job, shard), run.worker.prepare(run.model)),
                 steps=[job.step],
             )
-        evaluator = Evaluator(current.worker, job, shard)
+        evaluator = Evaluator(current, job, shard)
         if model is current.model or model is self._given:
             return go(evaluator, current.model)
         # Such as an average of the weights. Preparing it might shard it for good.

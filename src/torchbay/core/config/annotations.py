@@ -19,7 +19,7 @@ from typing_extensions import get_type_hints
 
 from torchbay.core.config.problems import InvalidValueError, Problem
 from torchbay.core.messages import describe_error, short_repr
-from torchbay.core.parameters import InitParam, Parameters, without_type_arguments
+from torchbay.core.signatures import InitParam, Parameters, without_type_arguments
 
 # Modules often import these only for type checkers, as torch's schedulers do.
 _STANDARD_NAMES: dict[str, object] = {

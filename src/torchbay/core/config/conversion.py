@@ -30,8 +30,7 @@ from torchbay.core.config.data import as_dict, as_list
 from torchbay.core.config.problems import InvalidValueError, Problem, invalid, missing, problems_in
 from torchbay.core.config.scalars import to_choice, to_class
 from torchbay.core.messages import short_repr
-from torchbay.core.parameters import Parameters
-from torchbay.core.required import REQUIRED
+from torchbay.core.signatures import REQUIRED, Parameters
 
 # Any: an annotation is whatever the typing module makes of it.
 Hint: TypeAlias = Any

@@ -4,7 +4,7 @@ Given only a custom accelerator with one device, Lightning trains on the CPU, an
 autocasts for CUDA. These functions therefore also give it a strategy and a precision plugin.
 """
 
-from torchbay.integrations.versions import importing
+from torchbay.integrations.bridge import importing
 
 with importing("lightning"):
     from torchbay.integrations.lightning.fabric import fabric_kwargs

@@ -4,8 +4,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 
+from torchbay.distributed.groups import broadcast_from_main
+from torchbay.engine.models import move_keeping_parameters
 from torchbay.integrations.lightning.adapter import Options
+from torchbay.strategies.fsdp.units import shard
+
+S = TypeVar("S", bound="BackendMixin")
+
 
 if TYPE_CHECKING:
 
@@ -48,9 +57,6 @@ class FsdpMixin(DistributedMixin):
         super()._configure_launcher()
 
 
-S = TypeVar("S", bound=BackendMixin)
-
-
 def build_strategy(
     options: Options,
     single: Callable[[torch.device], S],
@@ -63,3 +69,12 @@ def build_strategy(
         chosen = ddp() if options.strategy == "ddp" else fsdp()
     chosen.options = options
     return chosen
+
+
+def shard_for_lightning(model: nn.Module, device: torch.device, mesh: DeviceMesh) -> None:
+    """Split the model in place, unless its owner or an earlier run has."""
+    if not isinstance(model, FSDPModule):
+        move_keeping_parameters(model, device)
+        # DDP does this itself. FSDP would join pieces of each rank's own initial weights.
+        broadcast_from_main([*model.parameters(), *model.buffers()])
+        shard(model, mesh["data_parallel"])

@@ -27,8 +27,8 @@ from torchbay.integrations.lightning.mixins import (
     DistributedMixin,
     FsdpMixin,
     build_strategy,
+    shard_for_lightning,
 )
-from torchbay.integrations.lightning.sharding import shard_for_lightning
 from torchbay.protocols import Accelerator
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument

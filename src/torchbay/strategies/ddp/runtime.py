@@ -1,0 +1,280 @@
+"""When ddp averages which model's gradients.
+
+With one model, `Worker.backward` sends buckets during the backward pass. In any other case the
+ranks may differ in what they reach, so they finish their pass first, and agree on what to send.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from torchbay.core.messages import warn
+from torchbay.distributed.groups import new_group
+from torchbay.errors import MisconfigurationException
+from torchbay.strategies.autograd_graph import (
+    AfterBackward,
+    is_in_backward,
+    reachable_leaves,
+    trainable,
+)
+from torchbay.strategies.backward import backpropagate
+from torchbay.strategies.buffers import BufferSync
+from torchbay.strategies.ddp.buckets import GradientBuckets, SparseRows, gradients_set_aside
+from torchbay.strategies.ddp.drift import DriftCheck
+from torchbay.strategies.protocols import BackwardPass, OptimizerStep, StrategyContext
+
+
+@attrs.define(eq=False)
+class _Replica:
+    sync_buffers: BufferSync
+    drift: DriftCheck
+    #: Its parameters that have ever been trainable, but for those that an earlier model shares.
+    parameters: list[nn.Parameter] = attrs.Factory(list)
+    #: Their identities, types and shapes, which `buckets` is built for.
+    layout: object = None
+    #: Made when it is first needed, so that a model which only evaluates costs nothing.
+    buckets: GradientBuckets | None = None
+    is_in_no_sync: bool = False
+    #: Whether a gradient of this rank has changed since the last average.
+    is_touched: bool = False
+    #: Whether that may be so on some rank. All ranks hold the same value.
+    is_in_doubt: bool = True
+    #: The gradients as the last step left them, each with its count of changes in place.
+    stepped: list[tuple[weakref.ref[Tensor], int] | None] = attrs.Factory(list)
+
+    def remember_gradients(self) -> None:
+        gradients = (each.grad for each in self.parameters)
+        self.stepped = [None if g is None else (weakref.ref(g), g._version) for g in gradients]  # noqa: SLF001
+
+    def has_assigned_gradients(self) -> bool:
+        """Whether the program has set some itself, as from ``torch.autograd.grad``."""
+        kept = {(id(each[0]()), each[1]) for each in self.stepped if each}
+        gradients = (each.grad for each in self.parameters)
+        return any(g is not None and (id(g), g._version) not in kept for g in gradients)  # noqa: SLF001
+
+    def drop_buckets(self) -> None:
+        if self.buckets:
+            self.buckets.close()
+        self.buckets = None
+
+
+class DDPRuntime:
+    def __init__(
+        self,
+        context: StrategyContext,
+        *,
+        bucket_cap_mb: float | None,
+        searches_graph: bool,
+        add_comm_hook: Callable[[DistributedDataParallel], None] | None,
+    ) -> None:
+        self._context, self._bucket_cap_mb = context, bucket_cap_mb
+        self._searches_graph, self._add_comm_hook = searches_graph, add_comm_hook
+        self._replicas: dict[nn.Module, _Replica] = {}
+        self._trained: list[_Replica] = []
+        self._structure: object = None
+        self._sparse = SparseRows(context.collectives)
+        self._after_direct_backward = AfterBackward(self._average_after_direct_backward)
+        self._is_in_own_backward = False
+        self._steps = 0
+        self._hooks, self._cleanups = contextlib.ExitStack(), contextlib.ExitStack()
+
+    def prepare(self, model: nn.Module) -> None:
+        sync_buffers = BufferSync(model, self._context.collectives)
+        is_new = model not in self._replicas
+        drift = DriftCheck(model, self._context.collectives)
+        replica = self._replicas.setdefault(model, _Replica(sync_buffers, drift))
+        replica.sync_buffers, replica.is_in_doubt = sync_buffers, True
+        known = {id(each) for other in self._trained for each in other.parameters}
+        self._follow_changes()
+        late = (each for each in replica.parameters if id(each) not in known)
+        if not is_new and any(each.grad is not None for each in late):
+            warn(
+                f"The {type(model).__name__} gained parameters after prepare, and ddp averages "
+                "their first gradients only now, after any clipping of your own. Call "
+                "worker.prepare(model) again after changing a model."
+            )
+        if not self._searches_graph and self._trained == [replica]:
+            # This makes torch.compile split its graphs at the buckets.
+            ddp = self._buckets(replica).ddp
+            self._cleanups.enter_context(ddp._inside_ddp_forward())  # noqa: SLF001
+
+    @contextlib.contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        replica = self._replicas[model]
+        before, replica.is_in_no_sync, replica.is_in_doubt = replica.is_in_no_sync, True, True
+        try:
+            yield
+        finally:
+            replica.is_in_no_sync, replica.is_in_doubt = before, True
+
+    def backward(self, backward: BackwardPass) -> None:
+        self._follow_changes()
+        if len(self._trained) != 1 or self._trained[0].is_in_no_sync:
+            self._backpropagate(backward)
+            self._average_touched([each for each in self._trained if not each.is_in_no_sync])
+            return
+        (replica,) = self._trained
+        reachable = reachable_leaves(backward.loss) if self._searches_graph else None
+        if backward.is_filler or (self._searches_graph and reachable is None):
+            self._backpropagate(backward)
+            self._average(replica)
+        else:
+            self._average(replica, backward, reachable)
+
+    def before_step(self, step: OptimizerStep) -> None:
+        if is_in_backward():
+            raise MisconfigurationException(
+                "An optimizer stepped inside the backward pass, where ddp has not averaged the "
+                "gradients yet. Step after backward has returned."
+            )
+        replicas = [self._replicas[model] for model in step.models]
+        if any(each.is_in_doubt for each in replicas):
+            self._follow_changes()
+            for each in replicas:
+                each.is_touched |= each.is_in_doubt and each.has_assigned_gradients()
+            self._average_touched([each for each in self._trained if each in replicas], True)
+        if isinstance(step.optimizer, torch.optim.SparseAdam):
+            for group in step.optimizer.param_groups:
+                for parameter in group["params"]:
+                    self._sparse.make_sparse(parameter)
+
+    def after_step(self, step: OptimizerStep) -> None:
+        self._steps += 1
+        for model in step.models:
+            replica = self._replicas[model]
+            replica.is_in_doubt = True
+            replica.remember_gradients()
+            replica.sync_buffers()
+            replica.drift.after_step()
+
+    def close(self) -> None:
+        self._hooks.close()
+        for replica in self._replicas.values():
+            replica.drop_buckets()
+        self._cleanups.close()
+
+    def _backpropagate(self, backward: BackwardPass) -> None:
+        self._is_in_own_backward = True
+        try:
+            if backward.is_filler:
+                # Its branches must not count as used, and zero times its loss may be NaN.
+                parameters = [each for replica in self._trained for each in replica.parameters]
+                with gradients_set_aside(parameters), self._sparse.paused():
+                    backpropagate(backward.loss)
+            else:
+                backpropagate(backward.loss)
+        finally:
+            self._is_in_own_backward = False
+
+    def _average(
+        self,
+        replica: _Replica,
+        during: BackwardPass | None = None,
+        reachable: set[int] | None = None,
+    ) -> None:
+        buckets = replica.buckets or self._buckets(replica)
+        try:
+            buckets.begin(reachable)
+            if during:
+                self._backpropagate(during)
+            buckets.finish()
+        except BaseException:
+            replica.drop_buckets()  # A reducer cannot start again from half-way.
+            raise
+        replica.is_touched = replica.is_in_doubt = False
+
+    def _average_after_direct_backward(self) -> None:
+        if torch.is_grad_enabled():
+            raise MisconfigurationException(
+                "Under strategy='ddp', backward(create_graph=True) would keep the graph of this "
+                "rank's gradients only. Use torch.autograd.grad for the inner gradients."
+            )
+        self._follow_changes()
+        self._average_touched([each for each in self._trained if not each.is_in_no_sync])
+
+    def _average_touched(self, replicas: Sequence[_Replica], is_stepping: bool = False) -> None:
+        if not replicas:
+            return
+        place = 2 * self._steps + is_stepping
+        touched = [each.is_touched and each in replicas for each in self._trained]
+        header = torch.tensor([place, -place, *touched], device="cpu")
+        dist.all_reduce(header, dist.ReduceOp.MAX, self._host_group)
+        latest, negated_earliest, *touched_anywhere = header.tolist()
+        if latest != -negated_earliest:
+            raise MisconfigurationException(
+                f"In step {-negated_earliest // 2 + 1}, some ranks ran more backward passes "
+                "through the prepared models than others, so their gradients cannot be paired. "
+                "Call worker.backward equally often on every rank, or put the passes that only "
+                "some ranks run inside worker.no_sync(model)."
+            )
+        for replica, is_touched in zip(self._trained, touched_anywhere, strict=True):
+            if is_touched:
+                self._average(replica)
+        for replica in replicas:
+            replica.is_in_doubt = False
+
+    def _on_gradient(self, replica: _Replica, parameter: Tensor) -> None:
+        replica.is_touched = True
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            self._sparse.make_dense(parameter)
+        if not self._is_in_own_backward and not replica.is_in_no_sync:
+            self._after_direct_backward.request()
+
+    def _follow_changes(self) -> None:
+        """Notice parameters that have been added, replaced, thawed or converted."""
+        structure = [
+            [(id(each), each.requires_grad, each.dtype, each.shape) for each in model.parameters()]
+            for model in self._replicas
+        ]
+        if structure == self._structure:
+            return
+        self._structure = structure
+        self._hooks.close()
+        trained = {id(each) for replica in self._trained for each in replica.parameters}
+        taken: set[int] = set()
+        for model, replica in self._replicas.items():
+            own = [each for each in model.parameters() if id(each) not in taken and _learns(each)]
+            taken.update(map(id, own))
+            self._watch(replica, own)
+            own = [each for each in own if each.requires_grad or id(each) in trained]
+            layout = [(id(each), each.dtype, each.shape) for each in own]
+            if layout != replica.layout:
+                replica.drop_buckets()
+                replica.parameters, replica.layout = own, layout
+                replica.is_touched |= any(each.grad is not None for each in own)
+        self._trained = [each for each in self._replicas.values() if each.parameters]
+
+    def _watch(self, replica: _Replica, parameters: Sequence[nn.Parameter]) -> None:
+        hook = functools.partial(self._on_gradient, replica)
+        self._hooks.callback(list, parameters)  # Their ids must not be reused meanwhile.
+        with trainable(parameters):
+            for each in parameters:
+                self._hooks.enter_context(each.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+
+    def _buckets(self, replica: _Replica) -> GradientBuckets:
+        replica.buckets = replica.buckets or GradientBuckets(
+            replica.parameters, self._group, self._sparse, self._bucket_cap_mb, self._add_comm_hook
+        )
+        return replica.buckets
+
+    # Groups of our own, so that no collective of the program's can pair up with one of ours.
+    @functools.cached_property
+    def _group(self) -> dist.ProcessGroup:
+        return new_group(self._context.timeout)
+
+    @functools.cached_property
+    def _host_group(self) -> dist.ProcessGroup:
+        return new_group(self._context.timeout, on_host=True)
+
+
+def _learns(parameter: nn.Parameter) -> bool:
+    """Whether it could have a gradient that is worth sending, now or once it is thawed."""
+    has_type = parameter.is_floating_point() or parameter.is_complex()
+    return has_type and parameter.numel() > 0 and not parameter.is_inference()

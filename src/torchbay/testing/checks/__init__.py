@@ -1,0 +1,1 @@
+"""The checks. `table` lists them in the order in which they run."""

@@ -1,0 +1,1 @@
+"""Running the checks, each in a process that may crash or hang."""

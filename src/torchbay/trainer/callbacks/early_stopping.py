@@ -1,0 +1,79 @@
+"""`EarlyStopping`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from torchbay.core.options import positive_number, whole_number
+from torchbay.trainer.callbacks.events import Event
+from torchbay.trainer.callbacks.monitor import (
+    checked_name,
+    goal_of,
+    has_same_goal,
+    is_due_in_mid_epoch,
+    monitored_value,
+    sign_of,
+)
+
+
+class EarlyStopping:
+    """Stop when `monitor` has not improved by more than `min_delta`, `patience` times in a row.
+
+    The metric is checked after each validation, or after each epoch if it is a ``train/…`` metric.
+    The model keeps its last weights, not its best. NaN never counts as an improvement.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val/loss",
+        *,
+        patience: int = 3,
+        mode: Literal["min", "max"] = "min",
+        min_delta: float = 0.0,
+    ) -> None:
+        self._monitor, self._sign = checked_name(monitor), sign_of(mode)
+        self._goal = goal_of(monitor, self._sign)
+        self._patience = whole_number("patience", patience)
+        self._min_delta = 0.0 if min_delta == 0 else positive_number("min_delta", min_delta)
+        self._best, self._waited = math.inf, 0
+        #: The step of the latest validation in mid-epoch, which the epoch's end may repeat.
+        self._checked_at = -1
+
+    def on_fit_start(self, event: Event) -> None:
+        if event.step == 0:
+            self._best, self._waited, self._checked_at = math.inf, 0, -1
+        elif self._waited >= self._patience:
+            event.request_stop()
+
+    def on_validation_end(self, event: Event) -> None:
+        if is_due_in_mid_epoch(self._monitor, event.metrics):
+            self._checked_at = event.step
+            self._check(event)
+
+    def on_epoch_end(self, event: Event) -> None:
+        if event.step != self._checked_at:
+            self._check(event)
+
+    # Any, in both: this is what a checkpoint holds.
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "best": self._best,
+            "waited": self._waited,
+            "judged_at": self._checked_at,
+            "goal": self._goal,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not has_same_goal("EarlyStopping", state.get("goal"), self._goal):
+            state = {"best": math.inf, "waited": 0}
+        self._best, self._waited = state["best"], int(state["waited"])
+        self._checked_at = int(state.get("judged_at", -1))
+
+    def _check(self, event: Event) -> None:
+        value = self._sign * monitored_value("EarlyStopping", self._monitor, event.metrics)
+        if value < self._best - self._min_delta:
+            self._best, self._waited = value, 0
+        else:
+            self._waited += 1
+        if self._waited >= self._patience:
+            event.request_stop()
