@@ -1,14 +1,17 @@
+import contextlib
 import itertools
 import random
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
 
 from tests.support.backends import Recording
 from torchbay import ContractError, Engine, MisconfigurationException
-from torchbay.data import rng as isolation
+from torchbay.data.rng import IsolatedRng
 
 
 def run(function, **options):
@@ -173,17 +176,7 @@ def draws():
     return random.random(), random.gauss(0, 1), np.random.randn(), spare
 
 
-def test_the_fast_way_to_swap_random_states_is_in_use():
-    assert isolation._python_memory()
-    assert isolation._numpy_memory(np.random.get_bit_generator())
-    assert isolation._torch_memory()
-
-
-@pytest.mark.parametrize("unknown", [None, "_python_memory", "_torch_memory"])
-def test_a_stream_and_the_steps_between_do_not_disturb_each_other(monkeypatch, unknown):
-    if unknown:
-        monkeypatch.setattr(isolation, unknown, lambda: None)
-
+def test_a_stream_and_the_steps_between_do_not_disturb_each_other():
     def job(worker, reads, steps):
         loader = iter(worker.prepare_loader(draws() for _ in range(5)))
         both = [(next(loader) if reads else None, draws() if steps else None) for _ in range(5)]
@@ -193,6 +186,18 @@ def test_a_stream_and_the_steps_between_do_not_disturb_each_other(monkeypatch, u
     ((read, stepped),) = spawn(job, True, True)
     assert (read, stepped) == (spawn(job, True, False)[0][0], spawn(job, False, True)[0][1])
     assert len({*itertools.chain(*read, *stepped)}) == 40
+
+
+@given(st.lists(st.tuples(st.booleans(), st.sampled_from([0, 1, 2, 311, 312, 313]), st.booleans())))
+def test_isolated_numpy_numbers_are_those_of_two_separate_generators(turns):
+    np.random.seed(1)
+    inside, outside, rng = np.random.RandomState(2), np.random.RandomState(1), IsolatedRng(2)
+    for is_inside, count, is_normal in turns:
+        name, reference = "randn" if is_normal else "rand", inside if is_inside else outside
+        with rng if is_inside else contextlib.nullcontext():
+            assert (
+                getattr(np.random, name)(count).tolist() == getattr(reference, name)(count).tolist()
+            )
 
 
 class Pinning(Recording):

@@ -43,8 +43,8 @@ class Inventory:
     def is_outdated(self, model: nn.Module) -> bool:
         """Whether anything has been added. This runs at each step, so it is one quick walk."""
         for module in model.modules():
-            for each in module._parameters.values():  # noqa: SLF001
-                if each is not None and id(each) not in self.parameters:
+            for each in module.parameters(recurse=False):
+                if id(each) not in self.parameters:
                     return True
             for name in module._buffers:  # noqa: SLF001
                 if (module, name) not in self.buffers:

@@ -1,20 +1,25 @@
 """Keeping ``torch.compile`` from breaking a worker's calls when it is put around them."""
 
-import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch._compile import _disable_dynamo
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 def never_compiled(function: Callable[P, R]) -> Callable[P, R]:
-    """The public ``torch.compiler.disable`` would import the compiler at once."""
-    # It sets an attribute on what it is given, which a bound method refuses.
-    return _disable_dynamo(functools.partial(function))
+    """``torch.compiler.disable``, put off until the first call as it imports the compiler."""
+    disabled: Callable[P, R] | None = None
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        nonlocal disabled
+        disabled = disabled or torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+        return disabled(*args, **kwargs)
+
+    return call
 
 
 def compiled_only_with_its_caller(function: Callable[P, R]) -> Callable[P, R]:

@@ -1,9 +1,8 @@
-"""Building an optimizer that will train the model, and clearing its gradients."""
+"""Building an optimizer that will train the model."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias, TypeVar
 
-import torch._compile
 from torch import nn
 from torch.optim import Optimizer
 
@@ -14,8 +13,6 @@ O = TypeVar("O", bound=Optimizer)  # noqa: E741 - it reads well beside its bound
 OptimizerFactory: TypeAlias = Callable[[Iterator[nn.Parameter]], O]
 
 _EXAMPLE = "lambda params: torch.optim.SGD(params, lr=0.1)"
-# torch's own zero_grad is wrapped there. A replacement would have other globals.
-_WRAPPING_MODULE = vars(torch._compile)  # noqa: SLF001
 
 
 def require_factory(factory: object) -> None:
@@ -51,14 +48,3 @@ def build_optimizer(
             "model that it trains first."
         )
     return optimizer
-
-
-def zero_grad(optimizer: Optimizer) -> None:
-    """``optimizer.zero_grad()``. In torch's own, the wrappers take far longer than the work."""
-    method = getattr(optimizer.zero_grad, "__func__", None)
-    if method is Optimizer.zero_grad and getattr(method, "__globals__", None) is _WRAPPING_MODULE:
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
-    else:
-        optimizer.zero_grad()

@@ -19,7 +19,6 @@ from torchbay.engine.precision import LossScaler
 from torchbay.engine.preparing import PreparedModels
 from torchbay.errors import MisconfigurationException
 from torchbay.strategies.autograd_graph import has_collective
-from torchbay.strategies.backward import backpropagate
 from torchbay.strategies.protocols import (
     BackwardPass,
     OptimizerStep,
@@ -63,7 +62,7 @@ class Stepper:
         if self._scaler:
             loss, self._has_scaled = self._scaler.scale(loss), True
         if self._direct is None:
-            backpropagate(loss)
+            loss.backward()  # type: ignore[no-untyped-call]  # torch leaves it unannotated
         else:
             # Through a collective, a real batch of weight 0 still matters to the other ranks.
             is_void = weight == 0 and (self._is_filler() or not has_collective(loss))

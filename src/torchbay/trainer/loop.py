@@ -12,7 +12,6 @@ import torch
 from torchbay.data.loader import weighted_batches
 from torchbay.data.sharding import WeightedBatch
 from torchbay.distributed.dtensors import full_tensor
-from torchbay.engine.optimizers import zero_grad
 from torchbay.errors import CheckpointError
 from torchbay.trainer import passes
 from torchbay.trainer.callbacks.dispatch import Dispatcher
@@ -116,7 +115,7 @@ class Fit:
                     means = StepMetrics([*window, BatchMetrics(metrics, each.size)], figures)
                     self._callbacks.call(["on_step_end"], self._event(means))
                 window.clear()
-                zero_grad(optimizer)
+                optimizer.zero_grad()
                 has_validated = settings.validate_every and self._validate_if_due()
                 is_due = settings.checkpoint and state.step >= min(vote.next_step, limit)
                 may_stop = is_heard or has_validated or is_due

@@ -18,7 +18,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torchbay.distributed.collectives import Collectives
 from torchbay.errors import MisconfigurationException
 from torchbay.strategies.autograd_graph import trainable
-from torchbay.strategies.backward import run_autograd
 
 
 class SparseRows:
@@ -120,7 +119,7 @@ class GradientBuckets:
         if not all(is_used):
             marks = torch.tensor(is_used, dtype=marks.dtype, device=marks.device)
         # The reducer finishes at the end of the backward pass that completes its last bucket.
-        run_autograd(self._marks, torch.zeros_like(marks) if self._is_lossy else marks)
+        torch.autograd.backward(self._marks, torch.zeros_like(marks) if self._is_lossy else marks)
         shares, self._marks.grad = self._marks.grad, None
         if self._is_lossy:  # A hook may compress its buckets in any way.
             dist.all_reduce(shares := marks.clone(), group=self._group)

@@ -24,7 +24,6 @@ from torchbay.strategies.autograd_graph import (
     reachable_leaves,
     trainable,
 )
-from torchbay.strategies.backward import backpropagate
 from torchbay.strategies.buffers import BufferSync
 from torchbay.strategies.ddp.buckets import GradientBuckets, SparseRows, gradients_set_aside
 from torchbay.strategies.ddp.drift import DriftCheck
@@ -83,7 +82,7 @@ class DDPRuntime:
         self._after_direct_backward = AfterBackward(self._average_after_direct_backward)
         self._is_in_own_backward = False
         self._steps = 0
-        self._hooks, self._cleanups = contextlib.ExitStack(), contextlib.ExitStack()
+        self._hooks = contextlib.ExitStack()
 
     def prepare(self, model: nn.Module) -> None:
         sync_buffers = BufferSync(model, self._context.collectives)
@@ -100,10 +99,6 @@ class DDPRuntime:
                 "their first gradients only now, after any clipping of your own. Call "
                 "worker.prepare(model) again after changing a model."
             )
-        if not self._searches_graph and self._trained == [replica]:
-            # This makes torch.compile split its graphs at the buckets.
-            ddp = self._buckets(replica).ddp
-            self._cleanups.enter_context(ddp._inside_ddp_forward())  # noqa: SLF001
 
     @contextlib.contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
@@ -158,7 +153,6 @@ class DDPRuntime:
         self._hooks.close()
         for replica in self._replicas.values():
             replica.drop_buckets()
-        self._cleanups.close()
 
     def _backpropagate(self, backward: BackwardPass) -> None:
         self._is_in_own_backward = True
@@ -167,9 +161,9 @@ class DDPRuntime:
                 # Its branches must not count as used, and zero times its loss may be NaN.
                 parameters = [each for replica in self._trained for each in replica.parameters]
                 with gradients_set_aside(parameters), self._sparse.paused():
-                    backpropagate(backward.loss)
+                    torch.autograd.backward(backward.loss)
             else:
-                backpropagate(backward.loss)
+                torch.autograd.backward(backward.loss)
         finally:
             self._is_in_own_backward = False
 
