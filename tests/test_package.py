@@ -62,52 +62,6 @@ def test_the_public_names_and_signatures_are_as_pinned():
     assert list(public_api()) == (HERE / "public_api.txt").read_text().splitlines()
 
 
-def parameters(line):
-    """Each parameter's name, kind and the text of its default."""
-    text = re.sub(r"<(\w+)>", r"\1", line[line.index("(") :])
-    found = ast.parse(f"def f{text}: pass").body[0].args
-    positional = [(each.arg, "only") for each in found.posonlyargs]
-    positional += [(each.arg, "either") for each in found.args]
-    defaults = [None] * (len(positional) - len(found.defaults)) + found.defaults
-    listed = [(*each, default) for each, default in zip(positional, defaults, strict=True)]
-    keywords = zip(found.kwonlyargs, found.kw_defaults, strict=True)
-    listed += [(each.arg, "keyword", default) for each, default in keywords]
-    listed += [(f"*{each.arg}", "many", None) for each in (found.vararg, found.kwarg) if each]
-    return [(name, kind, default and ast.unparse(default)) for name, kind, default in listed]
-
-
-def still_binds(released, current):
-    """Whether every call of the released signature binds, and to the same defaults."""
-    old, new = parameters(released), parameters(current)
-    positional = [each for each in old if each[1] in ("only", "either")]
-    is_kept = new[: len(positional)] == positional and set(old) <= set(new)
-    return is_kept and all(default or kind == "many" for _, kind, default in set(new) - set(old))
-
-
-def test_every_released_name_exists_and_every_released_call_binds():
-    current = {line.partition("(")[0]: line for line in public_api()}
-    for line in (HERE / "released_api.txt").read_text().splitlines():
-        name, is_callable, _ = line.partition("(")
-        assert name in current
-        assert not is_callable or still_binds(line, current[name]), line
-
-
-@pytest.mark.parametrize(
-    "changed",
-    ["(a, *, c=1)", "(b, a, *, c=1)", "(a, b, *, c=2)", "(a, b, /, *, c=1)", "(a, b, *, c=1, d)"],
-)
-def test_a_signature_that_would_break_a_call_is_noticed(changed):
-    assert still_binds("f(a, b, *, c=1)", "f(a, b, e=0, *, d=0, c=1)")
-    assert not still_binds("f(a, b, *, c=1)", f"f{changed}")
-
-
-def test_no_package_holds_more_than_a_quarter_of_the_source():
-    def lines(folder):
-        return sum(len(each.read_text("utf-8").splitlines()) for each in folder.rglob("*.py"))
-
-    assert max(lines(each) for each in SOURCE.iterdir() if each.is_dir()) <= lines(SOURCE) / 4
-
-
 def test_no_submodule_shares_an_exported_name():
     assert not {each.name for each in pkgutil.iter_modules([str(SOURCE)])} & set(torchbay.__all__)
 

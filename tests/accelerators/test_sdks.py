@@ -102,7 +102,7 @@ def test_chips_that_are_passed_over_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_xla", None)  # Any import of it now fails.
     assert resolve().name == "cpu"  # PJRT_DEVICE asks for that.
     monkeypatch.delenv("PJRT_DEVICE")
-    with pytest.warns(UserWarning, match="TPU chips: libtpu is not installed.*`tpu` extra"):
+    with pytest.warns(UserWarning, match="'tpu' hardware: libtpu is not installed.*`tpu` extra"):
         assert resolve().name == "cpu"
     with pytest.raises(MisconfigurationException, match="libtpu"):
         resolve("xla")

@@ -155,9 +155,7 @@ def test_a_bad_batch_weight_is_refused(given):
         described([torch.ones(1)], batch_weight=lambda batch: given)
 
 
-@pytest.mark.parametrize(
-    "options", [{"shard": 1}, {"deal": True, "shard": False}, {"accumulate": 2**63}]
-)
+@pytest.mark.parametrize("options", [{"shard": 1}, {"accumulate": 2**63}])
 def test_a_bad_option_is_refused(options):
     with pytest.raises(MisconfigurationException, match=next(iter(options))):
         described([torch.ones(1)], **options)

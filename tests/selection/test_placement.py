@@ -162,12 +162,11 @@ def test_a_plugin_for_torchs_own_device_keeps_its_priority(monkeypatch, kind):
 
 
 def test_auto_warns_when_it_takes_the_cpu_beside_unusable_hardware(monkeypatch):
-    monkeypatch.setattr(
-        "torchbay.accelerators.unusable_hardware.driver_problem", lambda: "old driver"
-    )
+    monkeypatch.setattr("torchbay.accelerators.cuda.driver_problem", lambda: "old driver")
+    monkeypatch.setattr("torch.version.cuda", "13.0")
     monkeypatch.setattr("torchbay.accelerators.cuda.Cuda.auto_device_count", lambda self: 1)
     names = registry_with()
-    for name in set(names) - {"cpu"}:
+    for name in set(names) - {"cpu", "cuda"}:
         names.remove(name)
     with pytest.warns(UserWarning, match="picks the CPU.*old driver"):
         assert resolve(registry=names).name == "cpu"

@@ -121,7 +121,7 @@ class Program:
     def on_worker(self, worker):
         models, batches = self.build()
         optimizer, seen = optimizer_of([worker.prepare(each) for each in models]), []
-        loader = worker.prepare_loader(batches, accumulate=self.accumulate, deal=True)
+        loader = worker.prepare_loader(batches, accumulate=self.accumulate, shard=True)
         self.start_step(models, optimizer, 0)
         for batch in loader:
             with contextlib.ExitStack() as contexts:

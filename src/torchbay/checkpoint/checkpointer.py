@@ -10,7 +10,7 @@ import attrs
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchbay.checkpoint import file, storage
+from torchbay.checkpoint import file, migrations, storage
 from torchbay.checkpoint.agreement import (
     agreed,
     require_same_source,
@@ -26,6 +26,7 @@ from torchbay.checkpoint.shard_writer import write_sharded
 from torchbay.checkpoint.states import RUN_KEY, VERSION_KEY, Source, Stateful, on_host, read_whole
 from torchbay.core.messages import short_repr, warn
 from torchbay.distributed.collectives import Collectives
+from torchbay.distributed.trees import map_leaves
 from torchbay.errors import CheckpointError
 
 _RESERVED = (VERSION_KEY, RUN_KEY)
@@ -109,9 +110,7 @@ class Checkpointer:
         self._randomness.restore(run["random"])
         if self._scaler and run["scaler"]:
             self._scaler.load_state_dict(run["scaler"])
-        first_groups = {
-            key: each["first_groups"] for key, each in run.get("optimizers", {}).items()
-        }
+        first_groups = {key: each["first_groups"] for key, each in run["optimizers"].items()}
         for key, each in objects.items():
             if isinstance(each, Optimizer) and key in first_groups:
                 self._first_groups[each] = first_groups[key]
@@ -148,7 +147,9 @@ def require_loadable(path: Path, objects: Mapping[str, object]) -> None:
 def _open(path: Path, *, verify: bool) -> Source:
     found = storage.locate(path)
     is_folder = os.path.isdir(found)  # noqa: PTH112 - Path.is_dir raises where it may not look
-    return ShardSource(found) if is_folder else file.FileSource(found, verify=verify)
+    source = ShardSource(found) if is_folder else file.FileSource(found, verify=verify)
+    source.contents[RUN_KEY] = migrations.run_state(source.contents[RUN_KEY])
+    return source
 
 
 def _is_large_state(saved: object) -> bool:
@@ -159,10 +160,11 @@ def _is_large_state(saved: object) -> bool:
 
 def _holds_state(value: object) -> bool:
     """Whether this is a container of things that `load` would fill if each had its own key."""
-    if not isinstance(value, dict | list | tuple):
-        return False
-    parts = value.values() if isinstance(value, dict) else value
-    return any(isinstance(each, Stateful | Tensor) or _holds_state(each) for each in parts)
+    found: list[object] = []
+    map_leaves(
+        value, lambda each, _: found.append(each), lambda each: isinstance(each, Stateful | Tensor)
+    )
+    return bool(found)
 
 
 def _local_path(path: str | os.PathLike[str]) -> Path:

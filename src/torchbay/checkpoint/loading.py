@@ -51,7 +51,7 @@ class Load:
             if isinstance(each, nn.Module) and key in states
         }
         parameters = Parameters(objects, {key: each.state for key, each in self._models.items()})
-        descriptions = saved[RUN_KEY].get("optimizers", {})
+        descriptions = saved[RUN_KEY]["optimizers"]
         self._optimizers = {
             key: OptimizerLoad(each, states[key], descriptions.get(key), parameters)
             for key, each in objects.items()

@@ -16,7 +16,7 @@ from torchbay.checkpoint.models import plain_name
 from torchbay.checkpoint.states import Source, read_like, read_whole
 from torchbay.core.messages import warn
 from torchbay.distributed.dtensors import is_in_blocks, is_sharded, local_block
-from torchbay.distributed.trees import KeyPath, map_tensors, tensors_in
+from torchbay.distributed.trees import KeyPath, map_tensors, tensors_by_path
 
 #: What torch's optimizers keep for each element of a parameter.
 _ELEMENTWISE = frozenset(
@@ -70,7 +70,7 @@ def describe(optimizer: Optimizer, parameters: Parameters, first_groups: int | N
 
 
 class OptimizerLoad:
-    """Checks a saved state against an optimizer, and loads it. Old files lack `description`."""
+    """Checks a saved state against an optimizer, and loads it. `description` may be absent."""
 
     def __init__(
         self, optimizer: Optimizer, saved: Any, description: Any, parameters: Parameters
@@ -101,7 +101,7 @@ class OptimizerLoad:
         for at in range(len(optimizer.param_groups), len(self._groups)):
             self._add_group(at, source)
         current = optimizer.state_dict()
-        reusable = _unshared([*tensors_in(current["state"]).values()], self._groups)
+        reusable = _unshared([*tensors_by_path(current["state"]).values()], self._groups)
         groups, state = read_whole(source, self._saved_groups), {}
         numbers = {number for group in groups for number in group["params"]}
         for at, group in enumerate(groups):
@@ -139,7 +139,7 @@ class OptimizerLoad:
     def _read(
         self, source: Source, saved: Any, live: Any, parameter: Tensor, reusable: set[Tensor]
     ) -> Any:
-        live_tensors = tensors_in(live)
+        live_tensors = tensors_by_path(live)
 
         def read(tensor: Tensor, at: KeyPath) -> Tensor:
             own = live_tensors.get(at)

@@ -15,7 +15,7 @@ from torchbay.distributed.dtensors import (
     local_block,
     split_like,
 )
-from torchbay.distributed.trees import KeyPath, map_tensors, tensors_in
+from torchbay.distributed.trees import KeyPath, map_tensors, tensors_by_path
 from torchbay.errors import CheckpointError
 
 VERSION_KEY = "format_version"
@@ -108,7 +108,7 @@ def read_whole(source: Source, saved: Any) -> Any:
 
 def read_state(source: Source, saved: Any, current: object) -> Any:
     """The state for any other object: on the host, but sharded where its `current` one is."""
-    sharded = {at: each for at, each in tensors_in(current).items() if is_sharded(each)}
+    sharded = {at: each for at, each in tensors_by_path(current).items() if is_sharded(each)}
     return map_tensors(
         saved, lambda each, at: read_like(source, each, sharded.get(at), in_place=False)
     )

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from torchbay.checkpoint.locks import flock
+from filelock import lock_descriptor
+
 from torchbay.core.messages import describe_error
 from torchbay.errors import CheckpointError
 
@@ -94,8 +95,7 @@ def staging(path: Path, *, is_folder: bool) -> Iterator[Path]:
         else:
             staged.touch(exist_ok=False)
         # The lock tells other writers that this one lives. Without locks they cannot know.
-        with contextlib.suppress(OSError):
-            flock(cleanups.enter_context(_opened(staged)), shared=True)
+        _try_lock(staged, cleanups)
         yield staged
 
 
@@ -135,15 +135,18 @@ def _remove_superseded(path: Path) -> None:
 
 
 def _is_locked(staged: Path) -> bool:
-    try:
-        # NFS gives an exclusive lock only on a file that is open for writing.
-        with _opened(staged, os.O_RDONLY if staged.is_dir() else os.O_RDWR) as descriptor:
-            flock(descriptor)
-    except BlockingIOError:
-        return True
-    except OSError:
-        return False
-    return False
+    with contextlib.ExitStack() as held:
+        return _try_lock(staged, held) is False
+
+
+def _try_lock(staged: Path, held: contextlib.ExitStack) -> bool | None:
+    """Whether it was free, and is now locked until `held` closes; ``None`` without locks."""
+    # NFS locks only a file that is open for writing. Windows would block our own writes.
+    with contextlib.suppress(OSError):
+        if os.name == "posix":
+            flags = os.O_RDONLY if staged.is_dir() else os.O_RDWR
+            return lock_descriptor(held.enter_context(_opened(staged, flags)), blocking=False)
+    return None
 
 
 @contextlib.contextmanager

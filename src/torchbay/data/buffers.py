@@ -8,8 +8,9 @@ from typing import TypeVar
 import numpy as np
 from torch import Tensor
 
-from torchbay.data.batches import clone, leaves
+from torchbay.data.batches import clone
 from torchbay.data.sharding import WeightedBatch
+from torchbay.distributed.trees import leaves
 
 B = TypeVar("B")
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from torchbay.data.batches import count_samples, leaves
+from torchbay.data.batches import count_samples
 from torchbay.distributed.digests import digest
+from torchbay.distributed.trees import leaves
 
 _DEEPEST = 4
 _MOST_ITEMS = 8

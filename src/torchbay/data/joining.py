@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from torchbay.core.messages import short_repr, warn
-from torchbay.data.batches import DEEPEST, count_samples, field_names, too_deep
+from torchbay.data.batches import DEEPEST, count_samples, too_deep
+from torchbay.distributed.trees import field_names
 from torchbay.errors import ContractError
 
 

@@ -47,6 +47,8 @@ class LoaderContext:
     move: Mover
     mark_step: Callable[[], None] | None
     pinned: bool
+    #: Brings a saved position up to date. Any: it holds the loader's own state.
+    migrate: Callable[[Mapping[str, Any]], Mapping[str, Any]]
     #: The loaders in mid-pass, oldest first. Any: their batches are of no concern.
     open_loaders: list[PreparedLoader[Any]] = attrs.field(factory=list, init=False)
 
@@ -151,7 +153,7 @@ class PreparedLoader(Generic[B]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass resume from that state. That pass warns if the data has changed."""
-        self._go_to(Position.of_state(state, self._config.seed))
+        self._go_to(Position.of_state(self._context.migrate(state), self._config.seed))
 
     def _go_to(self, start: Position) -> None:
         self._start, self._done, self._is_open = start, start.done, False

@@ -9,8 +9,7 @@ import attrs
 
 from torchbay.core.messages import warn
 
-#: Release 0.1.0 wrote only the epoch, the samples done and the ranks, and no version.
-_VERSION = 2
+_VERSION = 3
 
 
 @attrs.frozen
@@ -40,6 +39,18 @@ class Snapshot:
     is_exhausted: bool = False
 
 
+@attrs.frozen
+class Method:
+    """How an epoch is ordered and counted. A saved position means something only by its own."""
+
+    #: Whether we draw the indices of a DataLoader's subclass, as we do for a plain one.
+    draws_indices: bool = False
+    #: Whether a batch counts by its first tensor, even where a DataLoader has counted it.
+    counts_rows: bool = False
+    #: Whether each rank has read all of a stream, with seeds of its own for the loader's workers.
+    reads_on_each_rank: bool = False
+
+
 @attrs.frozen(kw_only=True)
 class Position:
     epoch: int
@@ -54,13 +65,13 @@ class Position:
     outline: Outline = Outline()
     #: One for each rank if the data is split, else one for all. Most loaders have none.
     snapshots: tuple[Snapshot, ...] = ()
-    #: Whether release 0.1.0 began this epoch, which then has to be ordered and counted as it did.
-    is_legacy: bool = False
+    method: Method = Method()
 
     # Any, in both: this is what a checkpoint holds.
     def as_state(self) -> dict[str, Any]:
         return attrs.asdict(self, recurse=False) | {
             "version": _VERSION,
+            "method": attrs.asdict(self.method),
             "outline": attrs.asdict(self.outline),
             "snapshots": [attrs.asdict(each, recurse=False) for each in self.snapshots],
         }
@@ -69,15 +80,13 @@ class Position:
     def of_state(cls, state: Mapping[str, Any], seed: int) -> Position:
         """`seed` is that of this run. It takes over once the saved epoch has been finished."""
         place = {key: state[key] for key in ("epoch", "done", "ranks")}
-        if "version" not in state:
-            return cls(**place, seed=seed, is_legacy=state["done"] > 0)
         return cls(
             **place,
-            seed=state["seed"] if state["done"] else seed,
+            seed=state["seed"] if state["done"] and state["seed"] is not None else seed,
             is_split=state["is_split"],
             outline=Outline(**state["outline"]),
             snapshots=tuple(Snapshot(**each) for each in state["snapshots"]),
-            is_legacy=state["is_legacy"],
+            method=Method(**state["method"]),
         )
 
     def check(self, found: Outline, *, reached: int, is_split: bool, ranks: int) -> None:

@@ -103,7 +103,7 @@ class Reader(Generic[B]):
             seed_workers(loader, start.seed, start.epoch, worker_rank)
         config = self._config
         self._batches = safe_to_hold(
-            self._read(rng, snapshot, counts_collated=not start.is_legacy),
+            self._read(rng, snapshot, counts_collated=not start.method.counts_rows),
             config.accumulate * config.devices * config.peers.world_size,
         )
 

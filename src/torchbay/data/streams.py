@@ -52,15 +52,20 @@ class StreamSource(Generic[B]):
 
     def read(self, start: Position) -> Reading[B]:
         config, peers = self._config, self._config.peers
-        if start.is_legacy and is_indexed(self._loader) and self._loader.batch_sampler is not None:
-            # Release 0.1.0 drew the indices of a subclass itself, and so in another order.
+        if (
+            start.method.draws_indices
+            and is_indexed(self._loader)
+            and self._loader.batch_sampler is not None
+        ):
             return IndexedSource[B](self._loader, config, bool(self.is_split)).read(start)
         saved = self._saved_snapshot(start)
         self._snapshot = saved or self._between_epochs()
         if self._renew is not None:
             self._reader = Reader(self._renew(start), config)
         # Loader workers get the same seeds on all ranks, or they would not give one stream.
-        has_own_seeds = config.shard is False or (start.is_legacy and config.shard is None)
+        has_own_seeds = config.shard is False or (
+            start.method.reads_on_each_rank and config.shard is None
+        )
         has_own_seeds = bool(self.is_split) if is_indexed(self._loader) else has_own_seeds
         self._reader.open(start, saved, worker_rank=peers.rank if has_own_seeds else 0)
         skipped = saved.done if saved else 0
@@ -71,7 +76,11 @@ class StreamSource(Generic[B]):
             self.outline = self._outline_now()
 
         wanted = start.done
-        if start.is_legacy and start.is_split is None and self._was_read_by_every_rank(start):
+        if (
+            start.method.reads_on_each_rank
+            and start.is_split is None
+            and self._was_read_by_every_rank(start)
+        ):
             wanted //= start.ranks
         batches = iter(self._reader)
         if config.devices > 1:
@@ -142,7 +151,7 @@ class StreamSource(Generic[B]):
         return Outline(length, digest(first[0].batch, reads_devices=False), first[0].samples)
 
     def _was_read_by_every_rank(self, start: Position) -> bool:
-        """Whether release 0.1.0 gave all of this to each rank, and so counted it as many times."""
+        """Whether each rank had all of this, so that the position counts it as many times."""
         is_stream = not (is_indexed(self._loader) or isinstance(self._loader, Sequence))
         is_same_run = start.ranks == self._config.peers.world_size
         return is_stream and is_same_run and self._config.shard is None and not self.is_split

@@ -6,8 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_NATIVE = ("stats", "elemt", "backward_reduce", "backward_elemt")
-
 
 class Moments(NamedTuple):
     mean: Tensor
@@ -111,10 +109,16 @@ class NativeKernels(PortableKernels):
 
 @functools.cache
 def kernels_for(kind: str) -> PortableKernels:
-    key = torch._C._dispatch_key_for_device(kind)  # noqa: SLF001
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key  # noqa: SLF001
-    is_native = all(has_kernel(f"aten::batch_norm_{name}", key) for name in _NATIVE)
-    return NativeKernels() if is_native else PortableKernels()
+    """torch's own, if the device runs all four."""
+    native, batch = NativeKernels(), torch.ones(2, 1, 1, 1, device=kind)
+    try:
+        mean, spread = native.moments(batch, 1.0)
+        native.normalize(batch, None, None, mean, spread)
+        sums = native.gradient_sums(batch, batch, mean, spread)
+        native.input_gradient(batch, batch, None, mean, spread, sums, torch.ones_like(mean))
+    except RuntimeError:
+        return PortableKernels()
+    return native
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, resolve_name
-from torch.utils._pytree import tree_map
 
 from torchbay.distributed.dtensors import full_tensor, is_sharded, split_like
 from torchbay.distributed.groups import Group
+from torchbay.distributed.trees import map_leaves
 
 # These need no values.
 _DESCRIBING = {"dim", "numel", "size", "nelement", "is_floating_point", "element_size", "__hash__"}
@@ -39,7 +39,7 @@ class WholeWeights(TorchFunctionMode):
                 return None
         elif name in _DESCRIBING or name == "requires_grad_":
             return func(*args, **kwargs)
-        args, kwargs = tree_map(self._gathered, (args, kwargs))
+        args, kwargs = map_leaves((args, kwargs), lambda each, _: self._gathered(each), is_sharded)
         return func(*args, **kwargs)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
@@ -51,9 +51,7 @@ class WholeWeights(TorchFunctionMode):
     def _is_view(func: Any) -> bool:
         return getattr(func.__self__, "__name__", "") in ("T", "mT", "H", "mH", "real", "imag")
 
-    def _gathered(self, value: Any) -> Any:
-        if not is_sharded(value):
-            return value
+    def _gathered(self, value: Tensor) -> Tensor:
         if id(value) not in self._open:
             self._write_back([key for key, (_, t) in self._open.items() if not _is_held(t)])
             self._open[id(value)] = value, full_tensor(value.detach()).clone()

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchbay.checkpoint import migrations
 from torchbay.checkpoint.checkpointer import Checkpointer
 from torchbay.checkpoint.states import Stateful, on_host
 from torchbay.core.options import flag, positive_number
@@ -29,7 +30,6 @@ from torchbay.engine.precision import LossScaler, autocaster
 from torchbay.engine.preparing import PreparedModels
 from torchbay.engine.randomness import Randomness
 from torchbay.engine.stepping import Stepper
-from torchbay.errors import MisconfigurationException
 from torchbay.strategies.choice import start_runtime
 from torchbay.strategies.protocols import StrategyContext, SupportsLoaderHooks
 
@@ -81,7 +81,14 @@ class Worker(Collectives):
             else LoaderHooks()
         )
         self._loaders: LoaderContext = LoaderContext(
-            self, plan.seed, randomness.diverge, hooks, self._move, self._mark_step, pinned
+            self,
+            plan.seed,
+            randomness.diverge,
+            hooks,
+            self._move,
+            self._mark_step,
+            pinned,
+            migrations.loader_state,
         )
 
     @overload
@@ -133,7 +140,6 @@ class Worker(Collectives):
         loader: Iterable[B] | Callable[[Worker], Iterable[B]],
         *,
         accumulate: int = 1,
-        deal: bool = False,
         shard: bool | None = None,
         batch_weight: BatchWeight | None = None,
     ) -> PreparedLoader[B]:
@@ -141,20 +147,14 @@ class Worker(Collectives):
 
         :param loader: An iterable of batches, or a function of this worker that returns one.
         :param accumulate: The number of batches in each optimizer step.
-        :param deal: The same as ``shard=True``.
         :param shard: ``True`` splits the data among the ranks, and ``False`` means that it is this
             rank's shard already. By default it is split if its first batches are the same on all
             ranks, unless it is a plain list.
         :param batch_weight: Returns the number of items that a batch's loss averages over, such as
             tokens, to use instead of its number of samples. It gets the batch on the host.
         """
-        if deal and shard is False:
-            raise MisconfigurationException(
-                "deal=True means shard=True, so it cannot be combined with shard=False. Pass only "
-                "shard."
-            )
-        if shard is None and (deal or isinstance(loader, Sequence)):
-            shard = bool(deal)
+        if shard is None and isinstance(loader, Sequence):
+            shard = False
         return PreparedLoader(
             functools.partial(loader, self) if is_loader_function(loader) else loader,
             self._loaders,

@@ -11,8 +11,8 @@ from types import CodeType
 import attrs
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from torchbay.distributed.trees import tensors
 from torchbay.testing.comparison import ComparingMode
 from torchbay.testing.comparison.differences import Conversion, Reference, Results
 
@@ -119,7 +119,7 @@ class Sample:
 
     def _evaluate(self, names: dict[str, object]) -> list[Tensor]:
         sizes = _SIZES | _OTHER_SIZES.get(self.variant, {})
-        return tree_leaves(eval(_compiled(self.call), {**_HELPERS, **sizes, **names}))
+        return tensors(eval(_compiled(self.call), {**_HELPERS, **sizes, **names}))
 
     def _lay_out(self, values: Tensor, device: torch.device) -> Tensor:
         """Views are taken on the device, because a copy to it would not keep their layout."""

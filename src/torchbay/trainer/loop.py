@@ -60,14 +60,11 @@ class Fit:
         #: The row of an epoch that was cut short. No checkpoint has it: a resumed fit goes on.
         self._cut_rows: list[dict[str, float]] = []
 
-    def run(self) -> list[dict[str, float]] | CheckpointError:
-        """The history, or why no rank could start. Raised here, that would be a `WorkerError`."""
+    def run(self) -> list[dict[str, float]]:
+        """Train, and return the history."""
         settings, state = self._settings, self._state
         with contextlib.ExitStack() as contexts:
-            try:
-                contexts.enter_context(self._checkpoints.opened(self._recipe.resume))
-            except CheckpointError as refusal:
-                return refusal
+            contexts.enter_context(self._checkpoints.opened(self._recipe.resume))
             if settings.checkpoint:
                 contexts.enter_context(self._termination)
             if settings.progress and self._worker.is_main:

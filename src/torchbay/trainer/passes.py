@@ -14,13 +14,14 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from torchbay.core.messages import short_repr, warn
-from torchbay.data.batches import leaves, mover
+from torchbay.data.batches import mover
 from torchbay.data.dataloaders import is_indexed
 from torchbay.data.joining import join_outputs
 from torchbay.data.kinds import is_loader_function
 from torchbay.data.loader import PreparedLoader, weighted_batches
 from torchbay.data.sharding import WeightedBatch
 from torchbay.distributed.collectives import as_float
+from torchbay.distributed.trees import leaves
 from torchbay.engine.worker import Worker
 from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.trainer.metrics import Means, means_of, rows_of

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from torchbay.checkpoint import migrations
 from torchbay.errors import CheckpointError
 from torchbay.trainer.callbacks.dispatch import Dispatcher
 from torchbay.trainer.metrics import Means
@@ -52,16 +53,14 @@ class FitState:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Release 0.1.0 wrote the history as a list, and none of the entries that have defaults."""
+        state = migrations.trainer_state(state)
         if state["has_scheduler"] and not self._has_scheduler:
             raise CheckpointError("it was trained with a scheduler, and this fit has none")
         self.epoch, self.step, history = state["epoch"], state["step"], state["history"]
-        if not isinstance(history, str):
-            history = "".join(json.dumps(row) + "\n" for row in history)
         self._history_text = history
         self.history = [json.loads(line) for line in history.splitlines()]
-        self.validated_at = state.get("validated_at", 0)
-        self.validation = state.get("validation", {})
-        self.hyperparameters = state.get("hyperparameters")
+        self.validated_at = state["validated_at"]
+        self.validation = state["validation"]
+        self.hyperparameters = state["hyperparameters"]
         self._means.restore(state["sums"])
-        self._callbacks.restore(state["callbacks"], state.get("owed_calls", []))
+        self._callbacks.restore(state["callbacks"], state["owed_calls"])

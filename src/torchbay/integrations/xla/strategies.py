@@ -8,8 +8,8 @@ import attrs
 import torch
 from torch import Tensor
 
-from torchbay.data.batches import leaves
 from torchbay.data.loader import LoaderHooks
+from torchbay.distributed.trees import leaves
 from torchbay.integrations.xla.processes import keeping_seed, launch_processes, launch_spmd
 from torchbay.launch.config import LaunchConfig, Process
 from torchbay.strategies.protocols import OptimizerStep, StrategyContext, StrategyRuntime

@@ -17,9 +17,9 @@ from torch.distributed.fsdp import (
 )
 
 from torchbay.core.messages import short_repr, warn
-from torchbay.data.batches import leaves
 from torchbay.distributed.dtensors import is_sharded, split_like
 from torchbay.distributed.meshes import mesh_over
+from torchbay.distributed.trees import leaves
 from torchbay.errors import MisconfigurationException
 from torchbay.strategies.buffers import BufferSync
 from torchbay.strategies.fsdp.precision import LOW_PRECISIONS, keep_autocast_types

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchbay.core.messages import describe_error
+from torchbay.distributed.trees import leaves, map_leaves
 from torchbay.engine.worker import Worker
 from torchbay.testing.checks.subject import Subject
 from torchbay.testing.report import Fault, NotApplicableError, OperatorError
@@ -90,7 +90,9 @@ def _run(
     def move(tensor: Tensor) -> Tensor:
         return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
 
-    first, args, kwargs = tree_map_only(Tensor, move, (sample.input, sample.args, sample.kwargs))
+    first, args, kwargs = map_leaves(
+        (sample.input, sample.args, sample.kwargs), lambda each, _: move(each), torch.is_tensor
+    )
     if "device" in kwargs:
         kwargs["device"] = device
     if name == f"{PREFIX}tensor_split":
@@ -102,4 +104,4 @@ def _run(
 
 
 def _tensors(value: object) -> list[Tensor]:
-    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+    return [each for each in leaves(value) if isinstance(each, Tensor)]

@@ -27,7 +27,7 @@ from torchbay.testing.comparison.dispatch import (
     is_composite,
     is_repeatable,
     run_composite,
-    tensors_in,
+    tensors_by_path,
 )
 
 _LIBRARIES = ("torch", "torchbay", "contextlib")
@@ -122,7 +122,7 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         kwargs = kwargs or {}
         if has_subclass(types):
             return NotImplemented  # A subclass goes first, and its parts then come here.
-        tensors = list(tensors_in(args, kwargs))
+        tensors = list(tensors_by_path(args, kwargs))
         if (device := device_of(args, kwargs)) is None:
             return operator(*args, **kwargs)
         is_below_autograd = self._is_inner or torch.is_inference_mode_enabled()

@@ -9,9 +9,9 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from torchbay.core.messages import short_repr
+from torchbay.distributed.trees import leaves
 from torchbay.testing.comparison.differences import (
     Conversion,
     Difference,
@@ -19,7 +19,7 @@ from torchbay.testing.comparison.differences import (
     Results,
     type_name,
 )
-from torchbay.testing.comparison.dispatch import EXPLICIT, Operator, run_composite, tensors_in
+from torchbay.testing.comparison.dispatch import EXPLICIT, Operator, run_composite, tensors_by_path
 
 #: All results but the first are for the device's own backward kernel.
 _FIRST_RESULT_ONLY = (
@@ -76,7 +76,7 @@ class Call:
         names = [each.name for each in self._parameters]
         self._positional = names[: len(args)]
         self._arguments: dict[str, Any] = {**dict(zip(names, args, strict=False)), **kwargs}
-        self.inputs = list({id(each): each for each in tensors_in(args, kwargs)}.values())
+        self.inputs = list({id(each): each for each in tensors_by_path(args, kwargs)}.values())
         self._copies = {id(each): _host_copy(each) for each in self.inputs}
         self._recomputes_saved = False
 
@@ -98,7 +98,7 @@ class Call:
         )
 
     def is_comparable(self, result: object) -> bool:
-        is_dense = all(each.layout == torch.strided for each in tensors_in([result], {}))
+        is_dense = all(each.layout == torch.strided for each in tensors_by_path([result], {}))
         is_ordered = self._name != "topk" or self._arguments.get("sorted", True)
         return is_dense and is_ordered and self.is_defined and self.reference.results is not None
 
@@ -113,7 +113,7 @@ class Call:
         return judgement
 
     def _judge(self, result: object, tolerance: float) -> Judgement:
-        outputs = [_as_tensor(each) for each in tree_leaves(result)]
+        outputs = [_as_tensor(each) for each in leaves(result)]
         expected = self.reference.results or ()
         if len(expected) != len(outputs) + len(self.inputs):
             detail = f"it gives {len(outputs)} results, which is not as many as on the CPU"
@@ -171,7 +171,7 @@ class Call:
 
     def _written(self) -> Iterator[Tensor]:
         names = [each.name for each in self._parameters if each.is_write]
-        return tensors_in([self._arguments.get(name) for name in names], {})
+        return tensors_by_path([self._arguments.get(name) for name in names], {})
 
     def _aliases_a_written_input(self, tensor: Tensor) -> bool:
         """As in ``p.data.add_(p.data)``. The host's copies share no memory, so only one changes."""
@@ -195,7 +195,7 @@ class Call:
 
     def _results(self, conversion: Conversion) -> Results:
         result, hosted = self._run(conversion)
-        return [*map(_as_tensor, tree_leaves(result)), *hosted.values()]
+        return [*map(_as_tensor, leaves(result)), *hosted.values()]
 
     def _to_judge(self, outputs: Results) -> Iterator[tuple[int, str, Tensor]]:
         public = outputs[:1] if self._name in _FIRST_RESULT_ONLY else outputs
@@ -230,7 +230,7 @@ class Call:
             return []
         added = "bias" if self._name in _PRODUCTS else "self"
         factors = [value for name, value in self._arguments.items() if name != added]
-        return [self._copies[id(each)] for each in tensors_in(factors, {})]
+        return [self._copies[id(each)] for each in tensors_by_path(factors, {})]
 
 
 def _host_copy(tensor: Tensor) -> Tensor:

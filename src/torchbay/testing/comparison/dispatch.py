@@ -62,7 +62,7 @@ def has_subclass(types: Iterable[type[Tensor]]) -> bool:
     return any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types)
 
 
-def tensors_in(args: Sequence[object], kwargs: Mapping[str, object]) -> Iterator[Tensor]:
+def tensors_by_path(args: Sequence[object], kwargs: Mapping[str, object]) -> Iterator[Tensor]:
     for value in (*args, *kwargs.values()):
         for item in value if isinstance(value, list | tuple) else [value]:
             if isinstance(item, Tensor):
@@ -71,6 +71,6 @@ def tensors_in(args: Sequence[object], kwargs: Mapping[str, object]) -> Iterator
 
 def device_of(args: Sequence[object], kwargs: Mapping[str, object]) -> torch.device | None:
     """The device that a call uses, or ``None`` if it stays on the host."""
-    places = [kwargs.get("device"), *(each.device for each in tensors_in(args, kwargs))]
+    places = [kwargs.get("device"), *(each.device for each in tensors_by_path(args, kwargs))]
     devices = (each for each in places if isinstance(each, torch.device))
     return next((each for each in devices if each.type not in ("cpu", "meta")), None)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
+from torchbay.checkpoint import migrations
 from torchbay.checkpoint.storage import replacing
 from torchbay.core.messages import short_repr, warn
 from torchbay.errors import MisconfigurationException
@@ -65,7 +66,8 @@ class CSVLogger:
         return {"first_row": self._first_row, "before": self._before}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._first_row, self._before = state["first_row"], state.get("before")
+        state = migrations.log_state(state)
+        self._first_row, self._before = state["first_row"], state["before"]
 
     def _log(self, event: Event) -> None:
         if not event.worker.is_main:

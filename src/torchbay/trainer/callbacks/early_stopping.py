@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from torchbay.checkpoint import migrations
 from torchbay.core.options import positive_number, whole_number
 from torchbay.trainer.callbacks.events import Event
 from torchbay.trainer.callbacks.monitor import (
@@ -64,10 +65,11 @@ class EarlyStopping:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not has_same_goal("EarlyStopping", state.get("goal"), self._goal):
-            state = {"best": math.inf, "waited": 0}
+        state = migrations.monitor_state(state, self._goal)
+        if not has_same_goal("EarlyStopping", state["goal"], self._goal):
+            state = {"best": math.inf, "waited": 0, "judged_at": -1}
         self._best, self._waited = state["best"], int(state["waited"])
-        self._checked_at = int(state.get("judged_at", -1))
+        self._checked_at = int(state["judged_at"])
 
     def _check(self, event: Event) -> None:
         value = self._sign * monitored_value("EarlyStopping", self._monitor, event.metrics)

@@ -99,7 +99,7 @@ class KeepCheckpoints:
         return {"run": self._run, "kept": kept, "goal": self._goal}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not has_same_goal("KeepCheckpoints", state.get("goal"), self._goal):
+        if not has_same_goal("KeepCheckpoints", state["goal"], self._goal):
             state = {"run": "", "kept": []}  # The earlier files stay.
         self._run, self._kept = state["run"], [_Kept(**each) for each in state["kept"]]
 

@@ -28,12 +28,12 @@ def goal_of(monitor: str, sign: int) -> str:
 
 def has_same_goal(owner: str, saved: object, goal: str) -> bool:
     """Whether a checkpoint's scores can be compared with this fit's. It warns if not."""
-    if saved not in (None, goal):
+    if saved != goal:
         warn(
             f"{owner} tracked {saved} when the checkpoint was saved, but now tracks {goal}. It "
             "starts again without the earlier scores."
         )
-    return saved in (None, goal)
+    return saved == goal
 
 
 def is_from_training(name: str) -> bool:

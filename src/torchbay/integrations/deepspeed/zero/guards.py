@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from torchbay.distributed.trees import leaves
 from torchbay.errors import MisconfigurationException
 
 # What a parameter answers rightly while its values are elsewhere.
@@ -36,8 +36,9 @@ class HiddenGradient(Tensor):
         cls, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         if func in (torch.ops.aten.zero_.default, torch.ops.aten._foreach_zero_.default):
-            for each in tree_leaves(args):
-                each.is_zeroed = True
+            for each in leaves(args):
+                if isinstance(each, cls):
+                    each.is_zeroed = True
             return args[0] if isinstance(args[0], Tensor) else None
         raise MisconfigurationException(
             "Under strategy='deepspeed', a parameter's gradient is sharded across the ranks and "
@@ -59,7 +60,7 @@ class PartitionedParameter(nn.Parameter):
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", "")
-        if name not in _HARMLESS and any(map(_is_absent, tree_leaves((args, kwargs)))):
+        if name not in _HARMLESS and any(map(_is_absent, leaves((args, kwargs)))):
             caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
             if not _is_internal(caller, name):
                 raise MisconfigurationException(

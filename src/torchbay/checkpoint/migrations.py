@@ -1,0 +1,47 @@
+"""All that torchbay knows about older checkpoints.
+
+Each function takes one part of a checkpoint of any release, and returns it as it is written now.
+The part's owner calls it, because a user may store a loader's or a callback's state anywhere.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+# Any: a checkpoint holds whatever its writer put there.
+State: TypeAlias = Mapping[str, Any]
+
+#: How the first release read an epoch. One that it began must be finished in the same way.
+_FIRST_METHOD = {"draws_indices": True, "counts_rows": True, "reads_on_each_rank": True}
+
+
+def run_state(state: State) -> State:
+    """The first release did not name an optimizer's parameters, so those match by position."""
+    return {"optimizers": {}, **state}
+
+
+def loader_state(state: State) -> State:
+    if "version" not in state:
+        unknown: State = {"seed": None, "is_split": None, "outline": {}, "snapshots": []}
+        state = {**unknown, **state, "version": 2, "is_legacy": state["done"] > 0}
+    if state["version"] == 2:
+        state = {**state, "version": 3, "method": _FIRST_METHOD if state["is_legacy"] else {}}
+    return state
+
+
+def trainer_state(state: State) -> State:
+    added = {"validated_at": 0, "validation": {}, "hyperparameters": None, "owed_calls": []}
+    history = state["history"]
+    if not isinstance(history, str):
+        history = "".join(json.dumps(row) + "\n" for row in history)
+    return {**added, **state, "history": history}
+
+
+def log_state(state: State) -> State:
+    """For `CSVLogger`."""
+    return {"before": None, **state}
+
+
+def monitor_state(state: State, goal: str) -> State:
+    """For a callback that monitors a metric. The first release did not save which one."""
+    return {"goal": goal, "judged_at": -1, **state}
