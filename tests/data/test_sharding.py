@@ -41,7 +41,9 @@ def on_ranks(ranks, job, *, devices=1):
 
     def run(rank):
         peers, move = ThreadPeers(rank, barrier, lock, values), mover(torch.device("cpu"))
-        context = LoaderContext(peers, 0, lambda: None, LoaderHooks(devices), move, None, False)
+        context = LoaderContext(
+            peers, 0, lambda: None, LoaderHooks(devices), move, None, False, dict
+        )
 
         def prepare(loader, accumulate=1, shard=None, batch_weight=None):
             return PreparedLoader(
