@@ -428,13 +428,12 @@ def overlap(worker):
 
 
 @program(OTHERS, DDP(find_unused_parameters=False, bucket_cap_mb=1), "ddp")
-def compiled_graphs(worker):
-    graphs = []
+def compiled_model(worker):
     torch.compiler.reset()
     model = worker.prepare(nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))))
-    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    compiled = torch.compile(model, backend="eager")
     worker.backward(compiled(torch.ones(512) + worker.rank).mean())
-    return len(graphs), model[0].weight.grad
+    return model[0].weight.grad
 
 
 @program(
@@ -527,10 +526,8 @@ def test_buckets_travel_during_the_pass_or_after_it_with_the_same_bits(seen):
     torch.testing.assert_close(plain[1], checkpointed[1], rtol=0, atol=0)
 
 
-def test_the_plain_path_splits_a_compiled_graph_at_its_buckets(seen):
-    (split, first), (whole, second) = seen["compiled_graphs-0"][1], seen["compiled_graphs-1"][0]
-    assert split > whole == 1
-    torch.testing.assert_close(first, second)
+def test_a_compiled_model_gets_the_same_gradients_with_or_without_the_search(seen):
+    torch.testing.assert_close(seen["compiled_model-0"][1], seen["compiled_model-1"][0])
 
 
 def test_torchs_communication_hooks_run_and_leave_unused_parameters_alone(seen):

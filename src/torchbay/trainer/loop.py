@@ -40,7 +40,7 @@ class Fit:
         self._validator = None
         if validation is not None:
             limit = settings.limit_val_batches
-            self._validator = passes.Evaluator(run, validation, settings.shard, limit)
+            self._validator = passes.Evaluator(run, validation, settings.val_shard, limit)
         self._model, self._optimizer = worker.prepare(
             run.model,
             recipe.optimizer,

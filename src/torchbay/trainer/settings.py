@@ -37,6 +37,8 @@ class Settings:
     validate_every: int | None
     limit_val_batches: int | None
     shard: bool | None
+    #: For validation, `evaluate` and `predict`.
+    val_shard: bool | None
     checkpoint: Path | None
     checkpoint_every: int | None
     sharded_checkpoints: bool

@@ -61,8 +61,9 @@ class Trainer:
     :param validate_every: Also validate every n optimizer steps.
     :param limit_val_batches: The maximum number of batches per device in a fit's validation.
     :param shard: ``True`` splits every loader among the ranks, and ``False`` means that each rank
-        has its own shard already. By default a loader is split if its first batches are the same on
-        all ranks.
+        has its own shard already. By default a loader is split if it gives the same batches on all
+        ranks, and is refused if it does not.
+    :param val_shard: Takes the place of `shard` in validation, `evaluate` and `predict`.
     :param sharded_checkpoints: Whether a checkpoint is a folder to which each rank writes its
         shard.
     """
@@ -90,6 +91,7 @@ class Trainer:
         limit_val_batches: int | None = None,
         shard: bool | None = None,
         sharded_checkpoints: bool = False,
+        val_shard: bool | None = None,
     ) -> None:
         self._settings = Settings(
             max_epochs=optional(count, "max_epochs", max_epochs),
@@ -100,6 +102,7 @@ class Trainer:
             validate_every=optional(count, "validate_every", validate_every),
             limit_val_batches=optional(count, "limit_val_batches", limit_val_batches),
             shard=optional(flag, "shard", shard),
+            val_shard=shard if val_shard is None else flag("val_shard", val_shard),
             checkpoint=optional(last_checkpoint, "checkpoint_dir", checkpoint_dir),
             checkpoint_every=optional(count, "checkpoint_every", checkpoint_every),
             sharded_checkpoints=flag("sharded_checkpoints", sharded_checkpoints),
@@ -264,7 +267,7 @@ class Trainer:
 
     def _run_pass(self, model: nn.Module, job: Pass, go: Callable[[Evaluator, nn.Module], R]) -> R:
         preflight.check_evaluation(model, job)
-        shard, current = self._settings.shard, self._current
+        shard, current = self._settings.val_shard, self._current
         if current is None:
             return self._run(
                 model,
