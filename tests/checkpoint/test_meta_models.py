@@ -6,6 +6,7 @@ from torch import nn
 
 from tests.checkpoint.helpers import assert_equal, both_formats, run, save, train
 from tests.support.training import Tied, seeded, sgd
+from torchbay import MisconfigurationException
 
 
 def freeze(parameter):
@@ -41,7 +42,7 @@ def test_ties_hooks_and_attributes_survive(tmp_path, sharded):
     run(job)
 
 
-def test_a_plain_attribute_that_stays_on_meta_is_warned_of():
+def test_a_plain_attribute_that_stays_on_meta_is_refused():
     def build():
         with torch.device("meta"):
             model = nn.Sequential(nn.utils.spectral_norm(nn.Linear(2, 2)), nn.LSTM(2, 2))
@@ -52,5 +53,7 @@ def test_a_plain_attribute_that_stays_on_meta_is_warned_of():
         model[0].mask = torch.ones(2)
 
     run(lambda worker: worker.prepare(build(), initialize=initialize))
-    with pytest.warns(UserWarning, match=r"\['0.mask'\] of the Sequential are still on the meta"):
+    with pytest.raises(
+        MisconfigurationException, match=r"\['0.mask'\] of the Sequential are still on the meta"
+    ):
         run(lambda worker: worker.prepare(build()))

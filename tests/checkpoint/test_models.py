@@ -104,9 +104,9 @@ def test_a_lazy_model_takes_its_shapes_from_the_checkpoint(tmp_path, sharded):
 
 
 @both_formats
-def test_separate_weights_that_are_loaded_into_tied_ones_are_warned_of(tmp_path, sharded):
+def test_separate_weights_that_are_loaded_into_tied_ones_are_refused(tmp_path, sharded):
     saved = Tied()
     load(save(tmp_path / "a", sharded, model=saved), model=Tied())
     saved.blocks[1][0].weight = nn.Parameter(saved.blocks[0][0].weight + 1)
-    with pytest.warns(UserWarning, match="blocks.0.0.weight and blocks.1.0.weight are tied"):
-        load(save(tmp_path / "a", sharded, model=saved), model=Tied())
+    path = save(tmp_path / "a", sharded, model=saved)
+    assert_refused(path, "blocks.0.0.weight and blocks.1.0.weight are tied", Tied())

@@ -121,15 +121,47 @@ def test_a_group_that_the_factory_no_longer_makes_is_not_added(tmp_path):
 
 
 @both_formats
-@pytest.mark.parametrize("is_thawed", [True, False])
-def test_layers_that_the_saved_run_thawed_or_froze_are_warned_of(tmp_path, sharded, is_thawed):
-    saved, model = twins(), twins()
-    optimizer = trained(tmp_path / "a", sharded, saved, saved.parameters())
-    (model if is_thawed else saved)[0].requires_grad_(False)
-    save(tmp_path / "a", sharded, model=saved, optimizer=optimizer)
-    said = f"2 parameter.*0.weight of 'model' had requires_grad={is_thawed}"
-    with pytest.warns(UserWarning, match=said):
-        load(tmp_path / "a", model=model, optimizer=adam(model.parameters()))
+@pytest.mark.parametrize(
+    ("first", "saved", "script", "wanted"),
+    [
+        (False, True, False, True),
+        (True, False, True, False),
+        (True, True, False, False),
+        (False, False, True, True),
+    ],
+)
+def test_freezing_follows_the_saved_run_unless_the_script_has_changed(
+    tmp_path, sharded, first, saved, script, wanted
+):
+    def job(worker):
+        models = [twins(), twins()]
+        for model, is_trained in zip(models, (first, script), strict=True):
+            model[0].requires_grad_(is_trained)
+        old, new = (dict(zip("mo", worker.prepare(each, adam), strict=True)) for each in models)
+        models[0][0].requires_grad_(saved)
+        worker.save(tmp_path / "a", old, sharded=sharded)
+        worker.load(tmp_path / "a", new)
+        return models[1][0].weight.requires_grad
+
+    assert run(job) is wanted
+
+
+@both_formats
+def test_a_state_keeps_its_dtype_unless_the_models_has_changed(tmp_path, sharded):
+    def built(dtype):
+        model = nn.Linear(2, 1, dtype=dtype)
+        return {"model": model, "optimizer": adam(model.parameters())}
+
+    old, new = built(torch.bfloat16), built(torch.bfloat16)
+    extras = {
+        "master": torch.full((1, 2), 1 + 2**-20),
+        "codes": torch.tensor([201], dtype=torch.uint8),
+    }
+    old["optimizer"].state[old["model"].weight] = {"step": torch.tensor(1.0), **extras}
+    load(save(tmp_path / "a", sharded, **old), **new)
+    assert_equal(new["optimizer"].state_dict()["state"], old["optimizer"].state_dict()["state"])
+    load(tmp_path / "a", **(wider := built(torch.float64)))
+    assert wider["optimizer"].state_dict()["state"][0]["master"].dtype == torch.float64
 
 
 def test_a_layer_that_never_trained_may_be_frozen_after_the_load(tmp_path):

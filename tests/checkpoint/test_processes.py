@@ -10,9 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.checkpoint.helpers import assert_equal, load, run, save, shards_of, train
-from tests.integrations.chips import warnings_of
-from tests.support.processes import call
+from tests.checkpoint.helpers import assert_equal, load, run, shards_of, train
 from tests.support.training import Tied, adam, seeded
 from torchbay import CheckpointError, Engine
 
@@ -144,16 +142,11 @@ def with_a_disk_each(worker, folder):
         with pytest.raises(CheckpointError, match="Ranks 0 and 1 found different checkpoints"):
             worker.load(f"stale-{name}", {"x": found})
         assert found == 0
-        assert not warnings_of(worker.load, duplicate(saves[1], f"{name}-{worker.rank}"))
-
-        said = warnings_of(worker.load, saves[worker.rank])
-        assert ("not the checkpoint that rank 0 loads" in said) == (worker.rank == 1)
-        said = warnings_of(worker.save, saves[worker.rank], {}, sharded=sharded)
-        assert ("the ranks write one checkpoint together" in said) == (worker.rank == 1)
-
-
-def test_ranks_that_name_or_find_different_checkpoints(tmp_path):
-    Engine(accelerator="cpu", devices=2).spawn(functools.partial(with_a_disk_each, folder=tmp_path))
+        assert worker.load(duplicate(saves[1], f"{name}-{worker.rank}")) == {"x": 2}
+        with pytest.raises(CheckpointError, match="found different checkpoints"):
+            worker.load(saves[worker.rank])
+        with pytest.raises(CheckpointError, match="the ranks write one checkpoint together"):
+            worker.save(saves[worker.rank], {}, sharded=sharded)
 
 
 class Tally(dict):
@@ -165,45 +158,21 @@ class Tally(dict):
 
 
 def with_states_that_differ(worker, folder):
-    parts = build(worker) | {"loader": worker.prepare_loader([torch.ones(1 + worker.rank)])}
-    parts["same"] = Average(torch.ones(2))
-    parts["reordered"] = Tally(dict.fromkeys(["ab", "ba"][worker.rank], 1))
-    own = Average(torch.tensor([1.0, worker.rank]))
+    loader = worker.prepare_loader([torch.ones(1 + worker.rank)] * 2, shard=False)
+    next(iter(loader))
+    parts = {"loader": loader, "reordered": Tally(dict.fromkeys(["ab", "ba"][worker.rank], 1))}
     for name, sharded in FORMATS.items():
-        assert not warnings_of(worker.save, folder / name, parts, sharded=sharded)
-        said = warnings_of(worker.save, folder / name, parts | {"own": own}, sharded=sharded)
-        assert ("Average saved as 'own' differs between ranks 0 and 1" in said) == worker.is_main
-        assert "'same'" not in said
-
-        worker.save(folder / name, {"own": worker.all_gather(own.state_dict())}, sharded=sharded)
-        own.load_state_dict(worker.load(folder / name)["own"][worker.rank])
-        assert own.tensor.tolist() == [1, worker.rank]
+        own, found = Average(torch.tensor([1.0, worker.rank])), Average(torch.zeros(2))
+        worker.save(folder / name, parts | {"own": own}, sharded=sharded)
+        worker.load(folder / name, parts | {"own": found})
+        assert found.tensor.tolist() == [1, worker.rank]
+    with_a_disk_each(worker, folder)
 
 
-def test_an_object_whose_state_differs_between_ranks_is_named(tmp_path):
-    job = functools.partial(with_states_that_differ, folder=tmp_path)
-    Engine(accelerator="cpu", devices=2).spawn(job)
-
-
-def on_the_simulated_device(folder):
-    import tests.support.sim  # noqa: F401
-
-    def job(worker):
-        go_on(worker, None, folder / "1")
-        return go_on(worker, folder / "1", folder / "2")
-
-    return Engine(accelerator="sim", devices=1).spawn(job)[0]
-
-
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="the simulated device needs torch 2.10")
-def test_a_device_without_streams(tmp_path):
-    found = call("tests.checkpoint.test_processes:on_the_simulated_device", tmp_path)
-    assert_equal(found, unbroken(2), 1e-6)
-
-
-def test_torch_compile_adds_only_the_name_that_is_ignored(tmp_path):
-    saved, model = seeded(Tied), Tied()
-    optimizer = adam(saved.parameters())
-    path = save(tmp_path / "a", model=torch.compile(saved, backend="eager"), optimizer=optimizer)
-    load(path, model=model, optimizer=adam(model.parameters()))
-    assert_equal(model.state_dict(), saved.state_dict())
+def test_what_differs_between_ranks_is_saved_for_each_or_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Engine(accelerator="cpu", devices=2).spawn(with_states_that_differ, tmp_path)
+    for name in FORMATS:
+        with pytest.raises(CheckpointError, match="Average 'own' for each of 2 ranks"):
+            load(tmp_path / name, own=Average(torch.zeros(2)))
+        assert "own" in load(tmp_path / name, reordered=Tally(), own=None)

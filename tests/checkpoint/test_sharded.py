@@ -1,6 +1,7 @@
 import collections
 import json
 import math
+import os
 import pathlib
 import shutil
 
@@ -22,9 +23,10 @@ from tests.checkpoint.helpers import (
 )
 from tests.support.training import Tied, adam, net, seeded
 from torchbay import CheckpointError
-from torchbay.checkpoint import shard_writer
+from torchbay.checkpoint import shard_writer, storage
 from torchbay.checkpoint.checkpointer import require_loadable
 from torchbay.checkpoint.encoding import decode, encode
+from torchbay.checkpoint.manifest import read_manifest
 
 
 def filled(value):
@@ -123,7 +125,7 @@ def test_each_missing_damaged_or_mixed_shard_is_refused(path):
         (lambda text: text[:-9], "damaged"),
         (lambda text: text.replace('["epoch", 3]', '["epoch", 4]'), "checksum of manifest"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "newer"),
-        (lambda text: "[]", "not torchbay's"),
+        (lambda text: "[{}]", "not torchbay's"),
         (lambda text: "[" * 100_000, "damaged"),
     ],
 )
@@ -206,8 +208,37 @@ def test_random_numbers_go_on_from_the_save(tmp_path, sharded):
 
 
 @both_formats
-def test_a_container_that_is_not_filled_is_warned_of(tmp_path, sharded):
+def test_a_container_that_is_not_filled_is_refused(tmp_path, sharded):
     path = save(tmp_path / "a", sharded, average={"w": [torch.ones(1)]}, options={"lr": 0.1})
     assert load(path, options={"lr": 0.5})["options"] == {"lr": 0.1}
-    with pytest.warns(UserWarning, match="does not fill the dict given as 'average'"):
-        assert load(path, average={"w": [torch.zeros(1)]})["average"]["w"][0] == 1
+    with pytest.raises(CheckpointError, match="cannot fill the dict given as 'average'"):
+        load(path, average={"w": [torch.zeros(1)]})
+
+
+@pytest.mark.parametrize("shape", [[6], [10**15], [1], [2, 1]])
+def test_a_manifest_whose_blocks_do_not_fill_a_shape_is_refused(tmp_path, shape):
+    manifest = read_manifest(path := save(tmp_path / "a", sharded=True, t=torch.ones(2)))
+    manifest.contents["dict"][1][1]["tensor"][1] = shape
+    manifest.write(path)
+    with pytest.raises(CheckpointError, match="do not fill the shape"):
+        load(path)
+
+
+def test_a_huge_manifest_is_refused_unread(path):
+    os.truncate(path / "manifest.json", 2**32)
+    assert_refused(path, "has over 1073741824 bytes", net())
+
+
+def test_shards_stay_while_they_are_being_loaded(tmp_path):
+    class Interrupting:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            save(path, sharded=True, x=torch.zeros(2))
+            assert not storage.remove(path)
+
+    path, found = save(tmp_path / "a", True, first=Interrupting(), x=torch.ones(2)), torch.zeros(2)
+    load(path, first=Interrupting(), x=found)
+    assert found.tolist() == [1, 1]
+    assert len(names_in(save(path, sharded=True))) == 2

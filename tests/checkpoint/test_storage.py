@@ -1,5 +1,6 @@
 import errno
 import os
+import resource
 import signal
 import stat
 import subprocess
@@ -63,6 +64,41 @@ def test_a_folder_of_other_things_is_never_replaced_or_removed(tmp_path, sharded
         with pytest.raises(CheckpointError, match="not a sharded checkpoint"):
             action()
     assert names_in(tmp_path) == ["manifest.json"]
+
+
+@both_formats
+def test_a_file_of_another_program_is_never_replaced(tmp_path, sharded):
+    torch.save({"weight": torch.ones(1)}, path := tmp_path / "a")
+    for action in (lambda: save(path, sharded), lambda: storage.remove(path)):
+        with pytest.raises(CheckpointError, match="deletes only what it wrote"):
+            action()
+    assert torch.load(path)["weight"] == 1
+    os.truncate(own := save(tmp_path / "b", x=0), 300)
+    assert load(save(own, sharded, x=1)) == {"x": 1}
+
+
+def test_other_files_in_a_sharded_checkpoint_stay(tmp_path):
+    path = save(tmp_path / "a", sharded=True, x=torch.ones(1))
+    own = [path / "config.json", path / "shards-mine" / "a", next(path.glob("shards-*")) / "note"]
+    for each in own:
+        each.parent.mkdir(exist_ok=True)
+        each.touch()
+    save(path, sharded=True, x=torch.ones(1))
+    with pytest.raises(CheckpointError, match=r"also holds config\.json"):
+        save(path)
+    storage.remove(path)
+    assert {each for each in path.rglob("*") if each.is_file()} == set(own)
+
+
+@both_formats
+def test_a_full_disk_is_named(tmp_path, sharded):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**7, limits[1]))
+    try:
+        with pytest.raises(CheckpointError, match=os.strerror(errno.EFBIG)):
+            save(tmp_path / "a", sharded, x=torch.zeros(10**7))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_an_empty_folder_takes_a_sharded_checkpoint(tmp_path):

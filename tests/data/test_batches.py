@@ -110,10 +110,10 @@ def test_ragged_rows_are_refused_but_a_list_of_them_is_joined():
     assert [len(row) for row in rows] == [3, 5, 4]
 
 
-def test_a_list_as_long_as_its_items_is_one_item_for_each_sample():
+def test_a_list_as_long_as_its_items_is_refused():
     x = torch.arange(4.0).view(2, 2)
-    with pytest.warns(UserWarning, match="return a tuple"):
-        assert torch.equal(torch.stack(join_outputs([list(x), list(x)], [2, 2])), x.repeat(2, 1))
+    with pytest.raises(ContractError, match="return a tuple"):
+        join_outputs([list(x), list(x)], [2, 2])
     for columns in (tuple(x), [x, x[0]], [x[0], x[1].long()]):
         assert [len(each) for each in join_outputs([columns, columns], [2, 2])] == [4, 4]
     assert [len(each) for each in join_batches([list(x), list(x)], [2, 2])] == [4, 4]

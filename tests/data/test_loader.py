@@ -1,16 +1,25 @@
+import collections
 import contextlib
 import itertools
 import random
+import types
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from tests.support.backends import Recording
-from torchbay import ContractError, Engine, MisconfigurationException
+from torchbay import CheckpointError, ContractError, Engine, MisconfigurationException
 from torchbay.data.rng import IsolatedRng
 
 
@@ -138,9 +147,9 @@ def test_a_streams_batch_is_counted_by_its_samples(collate):
     assert described(loader, accumulate=2) == [(9, 0.75), (3, 0.25)]
 
 
-def test_a_subclass_that_seems_miscounted_warns():
-    with pytest.warns(UserWarning, match="Halved has batch_size=6.*batch_weight"):
-        described(Halved(range(12), 6, collate_fn=time_first))
+def test_a_subclass_that_seems_miscounted_has_no_weight():
+    with pytest.raises(MisconfigurationException, match=r"batch_size=6.*batch_weight"):
+        described(Halved(range(12), 6, collate_fn=time_first), accumulate=2)
     described(Halved(range(12), 6, collate_fn=time_first), batch_weight=torch.numel)
 
 
@@ -251,12 +260,87 @@ def test_a_resumed_epoch_has_each_sample_once_after_a_harmless_change(before, af
     ("before", "after", "said"),
     [
         (indexed(), indexed(24), "had 20 samples, and now has 24"),
-        (indexed(), indexed(shuffle=False), "its first samples are different"),
-        (listed(), listed(batch=5), "15 samples are skipped"),
-        (listed(), listed()[::-1], "its first samples are different"),
-        (iter(listed()), iter(listed(8)), "ends after 8 samples"),
+        (indexed(), indexed(shuffle=False), "samples or their order are different"),
+        (DataLoader(range(20), 4), DataLoader(range(19, -1, -1), 4), "or their order"),
+        (listed(), listed()[::-1], "or their order"),
+        (listed(), listed()[:1] + listed()[:0:-1], "or their order"),
+        (lambda _: iter(listed()), lambda _: iter(listed(8)), "ends after 8 samples"),
     ],
 )
-def test_any_other_change_is_warned_of(before, after, said):
-    with pytest.warns(UserWarning, match=said):
-        resumed(before, after)
+def test_any_other_change_starts_the_epoch_again(before, after, said):
+    with pytest.warns(UserWarning, match=f"{said}.*starts again"):
+        found = collections.Counter(resumed(before, after))
+    assert found.total() == 12 + len(whole := flat(after(None) if callable(after) else after))
+    assert set(whole) <= set(found)
+
+
+def test_a_batch_that_the_position_falls_inside_is_read_again():
+    assert resumed(listed(), listed(batch=5)) == sorted([*range(20), 10, 11])
+
+
+def test_an_iterator_that_cannot_start_again_is_refused():
+    with pytest.raises(CheckpointError, match="Pass a function"):
+        resumed(iter(listed()), iter(listed(8)))
+
+
+def test_records_keep_their_own_figures_and_the_loader_has_none_after_a_pass():
+    def job(worker):
+        loader = worker.prepare_loader(DataLoader(range(10), 4), accumulate=2)
+        records = list(loader.weighted())
+        for name in ("weight", "samples", "should_step", "indices"):
+            with pytest.raises(
+                MisconfigurationException, match=rf"weighted\(\) and use each.{name}"
+            ):
+                getattr(loader, name)
+            with pytest.raises(AttributeError):
+                setattr(records[0], name, 1)
+        next(iter(loader))
+        assert loader.samples == 4
+        return [(each.samples, each.weight, each.should_step) for each in records]
+
+    assert run(job) == [(4, 0.5, False), (4, 0.5, True), (2, 1, True)]
+
+
+@pytest.mark.parametrize("kind", [dict, collections.UserDict, collections.OrderedDict])
+@pytest.mark.parametrize(
+    "load",
+    [
+        list,
+        lambda rows: DataLoader(rows, None, collate_fn=lambda row: row),
+        lambda rows: DataLoader(rows, collate_fn=lambda rows: rows[0]),
+    ],
+)
+def test_a_step_may_edit_its_batch(kind, load):
+    rows = [kind(x=torch.ones(2), inner=types.SimpleNamespace(y=np.ones(2)), name="a")]
+
+    def job(worker):
+        for batch in worker.prepare_loader(load(rows)):
+            batch["x"].zero_(), batch["inner"].y.fill(0), batch.pop("name")
+
+    run(job)
+    assert (rows[0]["x"].sum(), rows[0]["inner"].y.sum(), rows[0]["name"]) == (2, 2, "a")
+
+
+class Epochs:
+    epoch = None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.epoch
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_wrapped_or_shared_data_set_sees_the_training_epoch(options):
+    def job(worker):
+        data = Epochs()
+        train = worker.prepare_loader(DataLoader(ConcatDataset([Subset(data, [0, 1])]), **options))
+        other = worker.prepare_loader(DataLoader(data, 2))
+        return [(int(batch), *flat(other)) for _ in range(2) for batch in train]
+
+    assert run(job) == [(0, 0, 0)] * 2 + [(1, 1, 1)] * 2

@@ -3,7 +3,9 @@
 import concurrent.futures
 import copy
 import itertools
+import random
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -12,8 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, IterableDataset, Subset
 
+from torchbay import MisconfigurationException
+from torchbay.checkpoint.migrations import loader_state
 from torchbay.data.batches import mover
-from torchbay.data.loader import LoaderContext, LoaderHooks, PreparedLoader, weighted_batches
+from torchbay.data.loader import LoaderContext, LoaderHooks, PreparedLoader, shares
+from torchbay.distributed.fillers import Fillers
 
 
 class ThreadPeers:
@@ -42,7 +47,7 @@ def on_ranks(ranks, job, *, devices=1):
     def run(rank):
         peers, move = ThreadPeers(rank, barrier, lock, values), mover(torch.device("cpu"))
         context = LoaderContext(
-            peers, 0, lambda: None, LoaderHooks(devices), move, None, False, dict
+            peers, 0, lambda: None, LoaderHooks(devices), move, None, False, loader_state, Fillers()
         )
 
         def prepare(loader, accumulate=1, shard=None, batch_weight=None):
@@ -53,12 +58,18 @@ def on_ranks(ranks, job, *, devices=1):
         with lock:
             try:
                 return job(prepare, rank)
+            except threading.BrokenBarrierError:
+                return None  # The other rank's error is the cause.
             except BaseException:
                 barrier.abort()
                 raise
 
     with concurrent.futures.ThreadPoolExecutor(ranks) as pool:
         return list(pool.map(run, range(ranks)))
+
+
+def weighted_batches(loader):
+    return shares(loader, takes_means=False)
 
 
 def as_list(record):
@@ -87,7 +98,8 @@ class Shuffled(IterableDataset):
         self.size, self.part = size, slice(rank, None, ranks)
 
     def __iter__(self):
-        yield from torch.randperm(self.size).tolist()[self.part]
+        own = torch.arange(self.size)[self.part]
+        yield from own[torch.randperm(len(own))].tolist()
 
 
 class Own(DataLoader):
@@ -141,7 +153,11 @@ PARTS = {
     "list": lambda n, b, r, w: batches_of(range(r, n, w), b),
     "stateful": lambda n, b, r, w: Resumable(batches_of(range(r, n, w), b)),
 }
-LOADERS = [*(lambda n, b, r, w, make=make: make(n, b) for make in WHOLE.values()), *PARTS.values()]
+#: Each with the `shard` that it needs.
+LOADERS = [
+    *((lambda n, b, r, w, make=make: make(n, b), None) for make in WHOLE.values()),
+    *((make, None if name in ("torch's", "subclass") else False) for name, make in PARTS.items()),
+]
 
 
 def splits(test):
@@ -151,10 +167,10 @@ def splits(test):
 
 @splits
 def test_each_sample_comes_once_whoever_split_the_data(size, batch, ranks, data):
-    make = data.draw(st.sampled_from(LOADERS))
+    make, shard = data.draw(st.sampled_from(LOADERS))
 
     def job(prepare, rank):
-        loader = prepare(make(size, batch, rank, ranks))
+        loader = prepare(make(size, batch, rank, ranks), shard=shard)
         found = records(loader)
         assert next(iter(_lengths(loader)), len(found)) == len(found)
         return found
@@ -187,10 +203,10 @@ def test_a_step_holds_what_one_rank_has_at_the_total_batch(size, batch, ranks, d
 
 @splits
 def test_every_sample_or_token_of_a_window_weighs_the_same(size, batch, ranks, data):
-    make, accumulate = data.draw(st.sampled_from(LOADERS)), data.draw(st.integers(1, 4))
+    (make, shard), accumulate = data.draw(st.sampled_from(LOADERS)), data.draw(st.integers(1, 4))
     tokens = data.draw(st.sampled_from([None, lambda batch: (torch.as_tensor(batch) % 3).sum()]))
     by_rank = on_ranks(
-        ranks, lambda p, rank: records(p(make(size, batch, rank, ranks), accumulate, None, tokens))
+        ranks, lambda p, rank: records(p(make(size, batch, rank, ranks), accumulate, shard, tokens))
     )
     steps = list(zip(*by_rank, strict=True))
     for start in range(0, len(steps), accumulate):
@@ -204,11 +220,13 @@ def test_every_sample_or_token_of_a_window_weighs_the_same(size, batch, ranks, d
 
 @splits
 def test_a_resumed_epoch_has_just_the_unseen_batches(size, batch, ranks, data):
-    make, accumulate = data.draw(st.sampled_from(LOADERS)), data.draw(st.integers(1, 3))
+    (make, shard), accumulate = data.draw(st.sampled_from(LOADERS)), data.draw(st.integers(1, 3))
     stop = data.draw(st.integers(0, size // (batch * ranks) + 1))
 
     def job(prepare, rank):
-        first, second = (prepare(make(size, batch, rank, ranks), accumulate) for _ in range(2))
+        first, second = (
+            prepare(make(size, batch, rank, ranks), accumulate, shard) for _ in range(2)
+        )
         batches = weighted_batches(first)
         taken = list(itertools.islice(batches, stop))
         state = first.state_dict()
@@ -277,14 +295,45 @@ def test_a_loader_may_refill_one_buffer(make, ranks, accumulate):
     assert flat(on_ranks(ranks, lambda p, _: records(p(make(), accumulate)))) == list(range(30))
 
 
-def test_streams_that_only_start_alike_are_not_split_again():
-    def job(prepare, rank):
-        return records(prepare(iter([*torch.zeros(3, 1), torch.tensor([rank + 1.0])])))
+@splits
+def test_with_no_answer_each_sample_comes_once_or_the_loader_is_refused(size, batch, ranks, data):
+    make = data.draw(st.sampled_from(list(PARTS.values())))
+    try:
+        found = flat(on_ranks(ranks, lambda p, rank: records(p(make(size, batch, rank, ranks)))))
+    except MisconfigurationException as error:
+        found = list(range(size)) if "shard=False" in str(error) and ranks > 1 else None
+    assert sorted(found) == list(range(size))
 
-    assert sorted(flat(on_ranks(2, job))) == [0] * 6 + [1, 2]
+
+@splits
+def test_a_resume_on_other_data_or_other_ranks_leaves_no_sample_out(size, batch, ranks, data):
+    make, shard = data.draw(
+        st.sampled_from([each for each in LOADERS if each[0] is not PARTS["uneven"]])
+    )
+    stop, now = data.draw(st.integers(1, 4)), data.draw(st.integers(1, 3))
+    is_sized = make is not PARTS["stream"] and not callable(make(1, 1, 0, 1))
+    is_sized &= not isinstance(getattr(make(1, 1, 0, 1), "dataset", None), Shuffled)
+    new_size = size + data.draw(st.integers(0, 3 if is_sized else 0))
+
+    def before(prepare, rank):
+        loader = prepare(make(size, batch, rank, ranks), shard=shard)
+        batches = weighted_batches(loader)
+        return [as_list(each) for each in itertools.islice(batches, stop)], loader.state_dict()
+
+    def after(prepare, rank):
+        loader = prepare(make(new_size, new_batch, rank, now), shard=shard)
+        loader.load_state_dict(states[rank if now == ranks else 0] | {"epoch": 0})
+        return records(loader)
+
+    seen, states = zip(*on_ranks(ranks, before), strict=True)
+    is_same_layout = shard is False or isinstance(make(1, 1, 0, 1), Resumable)
+    new_batch = batch if is_same_layout else data.draw(st.integers(1, 7))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*starts again")
+        assert {*flat(seen), *flat(on_ranks(now, after))} == set(range(new_size))
 
 
-def test_comparing_does_not_advance_a_sampler_or_load_a_sample():
+def test_comparing_does_not_advance_a_sampler():
     class Counting:
         passes = 0
 
@@ -292,13 +341,8 @@ def test_comparing_does_not_advance_a_sampler_or_load_a_sample():
             self.passes += 1
             return iter(range(self.passes, self.passes + 4))
 
-    class Unreadable:
-        def __getitem__(self, index):
-            raise AssertionError
-
-    loader = lambda data: DataLoader(data, 2, sampler=Counting())  # noqa: E731
-    assert flat(on_ranks(2, lambda p, _: records(p(loader(range(9)))))) == [1, 2, 3, 4]
-    on_ranks(2, lambda prepare, _: prepare(loader(Unreadable())))
+    found = on_ranks(2, lambda p, _: records(p(DataLoader(range(9), 2, sampler=Counting()))))
+    assert flat(found) == [1, 2, 3, 4]
 
 
 class SplitsItself(DataLoader):
@@ -317,7 +361,7 @@ class Part:
         return index
 
 
-def test_a_data_set_that_is_alike_on_all_ranks_is_split_without_a_warning():
+def test_only_batches_are_compared_and_not_what_a_data_set_holds():
     def job(prepare, rank):
         source = [Part({"x": torch.eye(2).to_sparse(), "lock": threading.Lock()}), object(), "a"]
         return records(prepare(DataLoader(Part(source), 2)))
@@ -331,22 +375,89 @@ def splits_itself(rank):
     return loader
 
 
+class Sampler(DistributedSampler):
+    def __iter__(self):
+        return iter([*super().__iter__()][::-1])
+
+
+def diverging(rank):
+    for at in range(200):
+        yield torch.tensor([at + (at > 20 and [random.random() for _ in range(rank + 1)][-1])])
+
+
 @pytest.mark.parametrize(
-    ("make", "said"),
+    ("make", "shard", "said"),
     [
-        (lambda rank: DataLoader(range(8), 2, sampler=[rank, *range(2, 8)]), "they overlap"),
-        (lambda rank: DataLoader(range(8), 2, sampler=(at for at in range(8))), "cannot be copied"),
-        (lambda rank: iter([(torch.ones(1), threading.Lock())]), "cannot be compared"),
-        (splits_itself, "different batches"),
-        (lambda rank: DataLoader(Part(f"part-{rank}.bin"), 2), "'Part.source' differs"),
-        (lambda rank: DataLoader(Part(Part(torch.arange(8) + rank)), 2), "source.source' differs"),
-        (lambda rank: DataLoader(ConcatDataset([Part([f"{rank}.png"])])), "datasets' differs"),
-        (lambda rank: iter(np.random.default_rng(rank).permutation(40).reshape(-1, 4)), "overlap"),
+        (lambda rank: DataLoader(range(8), 2, sampler=[rank, *range(2, 8)]), None, "samples"),
+        (lambda rank: DataLoader(range(8), 2, sampler=[rank, *range(2, 8)]), True, "same seed"),
+        (lambda rank: DataLoader(range(8), 2, sampler=(at for at in range(8))), None, "copied"),
+        (lambda rank: iter([(torch.ones(1), threading.Lock())]), None, "cannot be compared"),
+        (splits_itself, None, "different batches"),
+        (lambda rank: DataLoader(ConcatDataset([range(rank, 8, 2)])), None, "different batches"),
+        (lambda rank: iter([*torch.zeros(3, 1), torch.tensor([rank])]), None, "different batches"),
+        (lambda rank: [torch.ones(1)] * (20 + rank), None, "different batches"),
+        (diverging, None, "By its batch 32"),
+        (diverging, True, "By its batch 32"),
+        (lambda rank: DataLoader(range(7), sampler=Sampler(range(7), 2, rank)), None, "pad"),
     ],
 )
-def test_a_doubtful_split_is_warned_of(make, said):
-    with pytest.warns(UserWarning, match=f"{said}.*shard=True"):
-        on_ranks(2, lambda prepare, rank: list(prepare(make(rank))))
+def test_a_doubtful_split_is_refused(make, shard, said):
+    with pytest.raises(MisconfigurationException, match=f"{said}.*shard=False"):
+        on_ranks(2, lambda prepare, rank: list(prepare(make(rank), shard=shard)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [(Sampler, 8), (type("Same", (DistributedSampler,), {}), 7)]
+)
+def test_a_subclass_of_distributed_sampler_gives_each_sample_once(kind, size):
+    def job(prepare, rank):
+        return records(prepare(DataLoader(range(size), sampler=kind(range(size), 2, rank))))
+
+    assert sorted(flat(on_ranks(2, job))) == list(range(size))
+
+
+@pytest.mark.parametrize("kind", WHOLE)
+def test_another_thread_gets_each_sample_once_or_is_refused(kind):
+    def job(prepare, rank):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(records, prepare(WHOLE[kind](24, 4))).result()
+
+    if kind in ("indexed", "list"):
+        assert sorted(flat(on_ranks(2, job))) == list(range(24))
+    else:
+        with pytest.raises(MisconfigurationException, match="another thread"):
+            on_ranks(2, job)
+
+
+def test_a_filler_is_not_what_the_step_made_of_its_batch():
+    def job(prepare, rank):
+        batches = ({"x": torch.ones(1)} for _ in range(1 + 2 * rank))
+        return [each.pop("x").add_(1).item() for each in prepare(batches, shard=False)]
+
+    assert on_ranks(2, job) == [[2, 2, 2]] * 2
+
+
+class Buffered(Resumable):
+    """Its state lacks the batch that it holds back."""
+
+    def __iter__(self):
+        batches = super().__iter__()
+        held = next(batches, None)
+        for each in batches:
+            yield held
+            held = each
+        yield held
+
+
+def test_a_state_that_lacks_a_buffer_is_not_trusted():
+    def job(prepare, rank):
+        first, second = (prepare(Buffered(batches_of(range(24), 2))) for _ in range(2))
+        batches = iter(first)
+        seen = [int(x) for each in itertools.islice(batches, 5) for x in each]
+        second.load_state_dict(first.state_dict())
+        return seen + [int(x) for each in second for x in each]
+
+    assert on_ranks(1, job) == [list(range(24))]
 
 
 def test_a_stream_that_the_first_release_read_on_every_rank_resumes_at_its_place():

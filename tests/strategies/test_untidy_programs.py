@@ -49,7 +49,8 @@ def clipping_after_a_direct_backward(worker):
 def layers_added_and_replaced(worker):
     model, optimizer = worker.prepare(mlp(), sgd)
     train(worker, model, optimizer)
-    model[0] = nn.Linear(4, 4)  # With no second prepare.
+    model[0] = nn.Linear(4, 4)
+    worker.prepare(model)
     optimizer.add_param_group({"params": model[0].parameters()})
     train(worker, model, optimizer)
     torch.manual_seed(worker.rank)
@@ -233,14 +234,17 @@ def pruning_after_prepare(worker):
 def other_causes_of_drift(worker):
     model, optimizer = worker.prepare(mlp(), sgd)
     prune.random_unstructured(model[0], "weight", 0.5)
+    pruned = refusal(lambda: train(worker, model, optimizer))
+    model, optimizer = worker.prepare(mlp(), sgd)
     optimizer.param_groups[0]["lr"] /= 1 + worker.rank  # As a plateau of one rank's loss would.
 
     def second_order():
         model(torch.ones(4)).sum().backward(create_graph=True)
 
     return (
-        messages(lambda: worker.prepare(nn.Sequential(nn.Embedding(3, 2, max_norm=1))))[1],
-        messages(lambda: train(worker, model, optimizer))[1],
+        refusal(lambda: worker.prepare(nn.Sequential(nn.Embedding(3, 2, max_norm=1)))),
+        pruned,
+        refusal(lambda: train(worker, model, optimizer)),
         messages(lambda: refusal(second_order))[0],
     )
 
@@ -252,7 +256,7 @@ def a_weight_that_is_not_finite_on_one_rank(worker):
         model, optimizer = worker.prepare(mlp(), sgd)
         if worker.rank == rank:
             model[0].bias.data[0] = value
-        said.append(messages(functools.partial(worker.step, optimizer))[1])
+        said.append(refusal(functools.partial(worker.step, optimizer)))
     return said
 
 
@@ -339,24 +343,73 @@ def buffers(worker):
 
 
 @program(OTHERS)
-def late_layers_that_differ(worker):
+def late_layers(worker):
     model, optimizer = worker.prepare(mlp().requires_grad_(False), sgd)
-    torch.manual_seed(worker.rank)
     model.append(nn.Linear(4, 4))
     optimizer.add_param_group({"params": model[-1].parameters()})
     model(batches(worker)[0]).mean().backward()
-    return model.state_dict(), messages(optimizer.step)[1]
+    return refusal(optimizer.step), refusal(lambda: worker.prepare(model))
 
 
 @program(OTHERS)
 def a_parameter_outside_every_model(worker):
     model, optimizer = worker.prepare(mlp(), sgd)
-    scale = nn.Parameter(torch.ones(3, 1, 1))
     if worker.is_main:  # An optimizer of one rank's own makes no collective.
-        scale.sum().backward()
-        assert "outside every" in messages(sgd([scale]).step)[1]
-    optimizer.add_param_group({"params": [scale]})
-    return messages(lambda: train(worker, model, optimizer, lambda x: (model(x) * scale).mean()))[1]
+        (noise := torch.ones(1, requires_grad=True)).backward()
+        sgd([noise]).step()
+    optimizer.add_param_group({"params": [scale := nn.Parameter(torch.ones(3, 1, 1))]})
+    return refusal(lambda: train(worker, model, optimizer, lambda x: (model(x) * scale).mean()))
+
+
+@program(SAME_AS_ONE)
+def groups_in_another_order_on_each_rank(worker):
+    model, optimizer = worker.prepare(mlp(), lambda each: sgd(each[:: -1 if worker.rank else 1]))
+    assert optimizer.param_groups[0]["params"][0] is model[0].weight
+    return train(worker, model, optimizer)
+
+
+@program(OTHERS)
+def batches_out_of_turn(worker):
+    def one_ahead():
+        model = worker.prepare(nn.BatchNorm1d(4), sync_batchnorm=True)
+        records = list(worker.prepare_loader([torch.eye(4)] * 3).weighted())
+        loss = model(records[-1].batch).mean()
+        if not records[-1].samples:
+            worker.backward(loss, weight=records[-1].weight)
+
+    def two_at_once():
+        short, long = (iter(worker.prepare_loader([torch.eye(4)] * n)) for n in (1, 2))
+        next(short), next(long)
+        if worker.rank:
+            norm(torch.eye(4))
+
+    norm = worker.prepare(nn.BatchNorm1d(4), sync_batchnorm=True)
+    return refusal(one_ahead), refusal(two_at_once)
+
+
+class Editing(nn.Linear):
+    def forward(self, x):
+        self.edit(self.weight)
+        return super().forward(x)
+
+
+@program(OTHERS, "fsdp")
+def edits_in_forward(worker):
+    said = []
+    for edit in (lambda w: w.data.mul_(2), torch.no_grad()(lambda w: w.clamp_(-9, 9))):
+        (model := Editing(4, 4)).edit = edit
+        said.append(refusal(functools.partial(worker.prepare(model), torch.ones(4))))
+    return said
+
+
+@program(SAME_AS_ONE, "fsdp")
+def a_gradient_that_is_assigned_after_a_step_without_one(worker):
+    (model := mlp()).spare = nn.Parameter(torch.ones(4))
+    model, optimizer = worker.prepare(model, sgd)
+    train(worker, model, optimizer, steps=1)
+    model.spare.grad = torch.ones_like(model.spare)
+    worker.step(optimizer)
+    return worker.state_dict(model)
 
 
 @program(OTHERS)
@@ -391,15 +444,15 @@ def a_layer_added_under_fsdp(worker):
 @program(OTHERS)
 def a_filler_leaves_no_trace(worker):
     model = worker.prepare(nn.ModuleList([mlp(), mlp()]))
-    loader = worker.prepare_loader([torch.ones(1, 4)] * (2 - worker.rank))
+    loader = worker.prepare_loader([torch.ones(1, 4)] * (2 - worker.rank), shard=False)
     for batch in loader:
         model.zero_grad()
         loss = model[worker.rank](batch).mean()
         worker.backward(loss / loader.samples, weight=loader.weight)
     gradients = [each[0].weight.grad for each in model]
-    for batch in loader:
-        gathered = torch.cat(worker.all_gather(model[0](batch))).mean()
-        _, said = messages(functools.partial(worker.backward, gathered))
+    for batch in loader:  # Each rank's own tensor has the hook, so this needs no collective.
+        own = worker.all_gather(model[0](batch))[worker.rank]
+        said = refusal(functools.partial(torch.autograd.grad, own.sum(), own))
     return gradients, said
 
 
@@ -481,11 +534,20 @@ def test_buffers_of_any_kind_follow_rank_0_and_caches_stay_each_ranks_own(seen, 
     assert {key for key in first if first[key] != second[key]} == {"table", "cache"}
 
 
-def test_a_late_layer_is_made_equal_and_the_user_is_told(seen):
-    (first, said), (second, _) = seen["late_layers_that_differ-0"]
-    assert_same(first, second)
-    assert "whose values differed between the ranks" in said
-    assert "after any clipping of your own" in said
+def test_a_layer_that_was_not_prepared_is_refused(seen):
+    for at_step, too_late in seen["late_layers-0"]:
+        assert "gained 3.weight, 3.bias after prepare" in at_step
+        assert "have gradients already" in too_late
+
+
+def test_batch_norm_does_not_guess_whether_a_batch_is_a_filler(seen):
+    ahead, several = seen["batches_out_of_turn-0"][1]
+    assert "Use each batch before you read the next" in ahead
+    assert "Several loaders" in several
+
+
+def test_fsdp_refuses_a_forward_pass_that_edits_a_weight(seen):
+    assert all("Editing.weight in place" in e for e in seen["edits_in_forward-0"][0])
 
 
 def test_a_parameter_that_nothing_averages_is_named(seen):
@@ -493,10 +555,10 @@ def test_a_parameter_that_nothing_averages_is_named(seen):
 
 
 def test_other_causes_of_drift_are_named(seen):
-    renormalized, pruned, second_order = seen["other_causes_of_drift-0"][0]
+    renormalized, pruned, drifted, second_order = seen["other_causes_of_drift-0"][0]
     assert "'0' has a max_norm" in renormalized
-    assert "Linear.weight_mask was added after prepare" in pruned
-    assert "After 1 step(s), ['0.bias', '0.weight_orig', '2.weight']" in pruned
+    assert "gained 0.weight_mask after prepare" in pruned
+    assert "After 1 step(s), ['0.weight', '0.bias', '2.weight']" in drifted
     assert "create_graph=True" in second_order
     assert all("['0.bias']" in e for e in seen["a_weight_that_is_not_finite_on_one_rank-0"][0])
 

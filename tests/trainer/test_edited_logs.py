@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.training import fit, loader, net
 from tests.trainer.test_recipes import on
-from torchbay import CSVLogger, MisconfigurationException
+from torchbay import CSVLogger
 
 #: Two epochs of an earlier fit, and then three of the resumed one.
 STEPS = [1, 2, 1, 2, 3]
@@ -51,6 +51,27 @@ def test_moved_rows_are_all_kept_with_a_warning(tmp_path, edit):
         assert len(resumed(tmp_path, edit)) >= 7
 
 
-def test_no_cell_is_lost_to_a_repeated_column_name(tmp_path):
-    with pytest.raises(MisconfigurationException, match="two columns named 'note'"):
-        resumed(tmp_path, each_line(lambda line: f"{line},note,note"))
+@pytest.mark.parametrize(
+    "edit",
+    [
+        each_line(lambda line: f"{line},note,note"),
+        each_line(lambda line: line.replace(",", ";")),
+        lambda lines: ["a note above the header", *lines],
+        lambda lines: [*lines[:2], '"an open quote', *lines[2:]],
+    ],
+)
+def test_a_log_that_can_no_longer_be_read_is_set_aside(tmp_path, edit):
+    edited = []
+    with pytest.warns(UserWarning, match=r"It is now log-edited-1\.csv"):
+        rows = resumed(tmp_path, lambda lines: edited.extend(edit(lines)) or edited)
+    assert [int(row["step"]) for row in rows] == [1, 2, 3]
+    assert (tmp_path / "log-edited-1.csv").read_text() == "\n".join(edited)
+
+
+def test_a_log_that_cannot_be_written_for_a_while_costs_no_checkpoint_and_no_row(tmp_path):
+    folder = tmp_path / "logs"
+    block = on(step_end=lambda event: folder.touch() if event.step == 1 else folder.unlink())
+    callbacks = [block, CSVLogger(folder / "log.csv")]
+    with pytest.warns(UserWarning, match="cannot be written now"):
+        fit(net(), loader(4, 4), max_epochs=2, checkpoint_dir=tmp_path, callbacks=callbacks)
+    assert len((folder / "log.csv").read_text().splitlines()) == 3

@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import MultiStepLR, ReduceLROnPlateau, SequentialLR, StepLR
+from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from tests.support.training import (
@@ -19,7 +19,6 @@ from tests.support.training import (
     forward,
     loader,
     net,
-    plain_loop,
     samples,
     seeded,
     sgd,
@@ -356,46 +355,6 @@ def test_diverged_weights_never_replace_a_checkpoint(tmp_path, options, kept):
     assert torch.load(tmp_path / "last.pt")["trainer"]["step"] == kept
 
 
-def test_a_resume_with_another_rate_warns(tmp_path):
-    fit(net(), loader(8, 4), scheduler=decay, checkpoint_dir=tmp_path)
-    options = {"checkpoint_dir": tmp_path, "resume": True, "max_epochs": 2, "scheduler": decay}
-    with pytest.warns(UserWarning, match=r"lr of group 0 is 0\.1 instead of 0\.5"):
-        found, _ = fit(
-            net(), loader(8, 4), optimizer=lambda p: torch.optim.SGD(p, 0.5, 0.9), **options
-        )
-    assert_same(found, plain_loop(net(), loader(8, 4), epochs=2, scheduler=decay))
-
-
-def two_phases(optimizer, switch=1, milestones=(3,)):
-    phases = [StepLR(optimizer, 5), MultiStepLR(optimizer, milestones)]
-    return SequentialLR(optimizer, phases, [switch])
-
-
-@pytest.mark.parametrize(
-    ("changes", "said"),
-    [
-        (
-            {"optimizer": lambda p: torch.optim.SGD(p, 0.1, 0.9, nesterov=True)},
-            "nesterov of group 0 is False instead of True",
-        ),
-        (
-            {"scheduler": lambda o: two_phases(o, switch=2)},
-            r"the scheduler's milestones is \(1,\) instead of \(2,\)",
-        ),
-        (
-            {"scheduler": lambda o: two_phases(o, milestones=[3, 9])},
-            r"the scheduler's part 1's milestones is \(3,\) instead of \(3, 9\)",
-        ),
-    ],
-)
-def test_a_resume_with_other_flags_or_milestones_warns(tmp_path, changes, said):
-    options = {"checkpoint_dir": tmp_path, "resume": True, "scheduler": two_phases}
-    for epochs in (1, 2):  # With the same factories there is no warning.
-        fit(net(), loader(8, 4), max_epochs=epochs, **options)
-    with pytest.warns(UserWarning, match=f"checkpoint: {said}\\. To"):
-        fit(net(), loader(8, 4), max_epochs=3, **options | changes)
-
-
 @dataclasses.dataclass
 class Output(dict):
     """Both a dataclass and a mapping, as a Hugging Face model's output is."""
@@ -420,16 +379,16 @@ def test_rows_that_are_not_one_for_each_sample_are_not_sorted_in_silence():
 
     data = DataLoader(range(9), 4, shuffle=True)
     assert trainer().evaluate(net(), data, step=both, compute_metrics=compute) == {"aligned": 1}
-    with pytest.warns(UserWarning, match="18 rows for 9 samples"):
+    with pytest.raises(ContractError, match="18 rows for 9 samples"):
         trainer().predict(net(), data, step=both)
 
 
 def test_a_batch_whose_samples_cannot_be_told_asks_for_a_weight():
     ragged = [[torch.ones(5, 6), torch.ones(3, 6)]]
     options = {"step": lambda model, batch: model(torch.cat(batch)).mean()}
-    with pytest.warns(UserWarning, match=r"weighted as 5 samples.*\[3\].*batch_weight"):
+    with pytest.raises(MisconfigurationException, match=r"count as 5 samples.*\[3\].*batch_weight"):
         trainer().evaluate(net(), ragged, **options)
-    with pytest.warns(UserWarning, match="weighted as 5 samples"):
+    with pytest.raises(MisconfigurationException, match="count as 5 samples"):
         trainer().fit(net(), ragged, optimizer=sgd, **options)
     trainer().fit(net(), ragged, ragged, optimizer=sgd, batch_weight=len, **options)
     trainer().evaluate(net(), DataLoader(ragged[0], 2, collate_fn=list), **options)
@@ -454,7 +413,7 @@ def test_predictions_are_in_order_without_a_batch_size():
     for each in (batched, DataLoader(list(loader(9, 2)), None, shuffle=True)):
         torch.testing.assert_close(trainer().predict(net(), each, step=forward), wanted)
     own = type("Own", (DataLoader,), {"__iter__": lambda self: DataLoader.__iter__(self)})
-    with pytest.warns(UserWarning, match="batches of the Own, so predictions are in the loader"):
+    with pytest.raises(MisconfigurationException, match="batches of the Own, so it cannot put"):
         trainer().predict(net(), own(data, 4, shuffle=True), step=forward)
 
 

@@ -71,7 +71,6 @@ def test_a_checkpoint_is_never_overwritten_or_half_used(tmp_path):
     before = (tmp_path / "last.pt").read_bytes()
     for changes, said in [
         ({"resume": False}, "resume=True"),
-        ({"scheduler": None}, "with a scheduler"),
         ({"optimizer": torch.optim.SGD}, "it is SGD"),
     ]:
         with pytest.raises(CheckpointError, match=said):

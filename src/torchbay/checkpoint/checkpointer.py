@@ -1,5 +1,6 @@
 """Saving and loading with all ranks agreed on the outcome."""
 
+import contextlib
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -7,24 +8,24 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import attrs
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchbay.checkpoint import file, migrations, storage
 from torchbay.checkpoint.agreement import (
     agreed,
     require_same_source,
-    state_digests,
-    warn_of_different_states,
-    warn_of_other_targets,
+    require_same_target,
+    states_by_rank,
 )
 from torchbay.checkpoint.encoding import VERSIONS_ATTRIBUTE
 from torchbay.checkpoint.loading import Load, kind_of
-from torchbay.checkpoint.optimizers import Parameters, describe
+from torchbay.checkpoint.models import with_plain_names
+from torchbay.checkpoint.optimizers import Origin, Parameters, describe
 from torchbay.checkpoint.shard_reader import ShardSource
 from torchbay.checkpoint.shard_writer import write_sharded
 from torchbay.checkpoint.states import RUN_KEY, VERSION_KEY, Source, Stateful, on_host, read_whole
-from torchbay.core.messages import short_repr, warn
+from torchbay.core.messages import package_of, short_repr
 from torchbay.distributed.collectives import Collectives
 from torchbay.distributed.trees import map_leaves
 from torchbay.errors import CheckpointError
@@ -43,44 +44,52 @@ class Checkpointer:
     _ranks: Collectives
     _randomness: RandomState
     _scaler: Stateful | None
-    _first_groups: weakref.WeakKeyDictionary[Optimizer, int] = attrs.field(
+    _origins: weakref.WeakKeyDictionary[Optimizer, Origin] = attrs.field(
         factory=weakref.WeakKeyDictionary, init=False
     )
 
     def watch(self, optimizer: Optimizer) -> None:
-        """Note a new optimizer's groups, so that `load` can add those that it gains later."""
-        self._first_groups[optimizer] = len(optimizer.param_groups)
+        """Note how the script built an optimizer, so that `load` can redo what changed later."""
+        self._origins[optimizer] = Origin.of(optimizer)
 
     def save(
         self, path: str | os.PathLike[str], contents: Mapping[str, object], *, sharded: bool = False
     ) -> None:
         _require_keys(contents)
         path, ranks = _local_path(path), self._ranks
-        warn_of_other_targets(path, ranks)
+        require_same_target(path, ranks)
         states = {
             key: each.state_dict() if isinstance(each, Stateful) else each
             for key, each in contents.items()
         }
         parameters = Parameters(contents, states)
-        digests = state_digests(contents, states) if ranks.world_size > 1 else {}
-        gathered = ranks.all_gather((self._randomness.state(), digests))
+        compared = {
+            key: states[key]
+            for key, each in contents.items()
+            if isinstance(each, Stateful) and not isinstance(each, nn.Module | Optimizer)
+            if not getattr(each, "gathers_its_state", False)
+        }
         run = {
-            "random": [random for random, _ in gathered],
+            "random": ranks.all_gather(self._randomness.state()),
+            "by_rank": states_by_rank(compared, ranks),
             "scaler": self._scaler.state_dict() if self._scaler else None,
             "kinds": {key: kind for key, each in contents.items() if (kind := kind_of(each))},
             "optimizers": {
-                key: describe(each, parameters, self._first_groups.get(each))
+                key: describe(each, parameters, self._origins.get(each))
                 for key, each in contents.items()
                 if isinstance(each, Optimizer)
             },
         }
-        if ranks.is_main:
-            warn_of_different_states(contents, [theirs for _, theirs in gathered])
+        for key, each in contents.items():
+            states[key] = (
+                with_plain_names(states[key]) if isinstance(each, nn.Module) else states[key]
+            )
         try:
             if sharded:
                 write_sharded(path, {RUN_KEY: run, **states}, ranks)
                 return
             whole = on_host(states, keep=ranks.is_main)
+            run = on_host(run)
         except RecursionError as error:
             raise file.not_plain_data(path, error) from None
         with agreed(ranks):
@@ -91,11 +100,24 @@ class Checkpointer:
     def load(self, path: str | os.PathLike[str], objects: Mapping[str, object]) -> dict[str, Any]:
         _require_keys(objects)
         path, ranks = _local_path(path), self._ranks
+        for key, each in objects.items():
+            if not isinstance(each, Stateful | Tensor) and _holds_state(each):
+                raise CheckpointError(
+                    f"load cannot fill the {type(each).__name__} given as {key!r}. Give each "
+                    f"tensor or object a key of its own, or pass {{{key!r}: None}} and use the "
+                    "result."
+                )
+        with contextlib.ExitStack() as held:
+            with agreed(ranks):
+                source = _open(path, held, verify=True)
+            require_same_source(path, source.identity, ranks)
+            return self._load(path, source, objects)
+
+    def _load(self, path: Path, source: Source, objects: Mapping[str, object]) -> dict[str, Any]:
+        ranks = self._ranks
         with agreed(ranks):
-            source = _open(path, verify=True)
-        require_same_source(path, source.identity, ranks)
-        with agreed(ranks):
-            load = Load(path, source.contents, objects)
+            self._take_own_states(path, source, objects)
+            load = Load(path, source.contents, objects, self._origins)
             load.require_fit()
         place = source.place if isinstance(source, ShardSource) else None
         peers = [rank for rank, each in enumerate(ranks.all_gather(place)) if each == place]
@@ -104,24 +126,29 @@ class Checkpointer:
             if isinstance(source, ShardSource):
                 source.verify(peers.index(ranks.rank), len(peers))
         with agreed(ranks):
-            run = read_whole(source, source.contents[RUN_KEY])
+            load.require_equal_ties(source)
+            run = read_whole(source, {**source.contents[RUN_KEY], "by_rank": None})
             rest = self._rest(source, objects, filled)
         load.apply(source, ranks)
         self._randomness.restore(run["random"])
         if self._scaler and run["scaler"]:
             self._scaler.load_state_dict(run["scaler"])
-        first_groups = {key: each["first_groups"] for key, each in run["optimizers"].items()}
-        for key, each in objects.items():
-            if isinstance(each, Optimizer) and key in first_groups:
-                self._first_groups[each] = first_groups[key]
-            if key not in filled and _holds_state(each):
-                warn(
-                    f"load does not fill the {type(each).__name__} given as {key!r}; it returns "
-                    "the saved value under that key. Give each tensor or object a key of its own, "
-                    f"or pass {{{key!r}: None}} and use the result."
-                )
-        load.warn_of_changes()
         return rest
+
+    def _take_own_states(self, path: Path, source: Source, objects: Mapping[str, object]) -> None:
+        """Put this rank's copy in the place of rank 0's."""
+        for key, states in source.contents[RUN_KEY]["by_rank"].items():
+            owner = objects.get(key)
+            if len(states) == self._ranks.world_size:
+                source.contents[key] = states[self._ranks.rank]
+            # A prepared loader knows what to do on another number of ranks.
+            elif isinstance(owner, Stateful) and package_of(type(owner)) != "torchbay":
+                raise CheckpointError(
+                    f"{path} has another state of the {type(owner).__name__} {key!r} for each of "
+                    f"{len(states)} ranks, but this run has {self._ranks.world_size}, so nothing "
+                    f"was loaded. Use {len(states)} ranks, or pass {{{key!r}: None}} to get rank "
+                    "0's state back."
+                )
 
     def _rest(
         self, source: Source, objects: Mapping[str, object], filled: Sequence[str]
@@ -141,13 +168,22 @@ class Checkpointer:
 
 def require_loadable(path: Path, objects: Mapping[str, object]) -> None:
     """Raise what `load` would, as far as that shows without reading a tensor."""
-    Load(path, _open(path, verify=False).contents, objects).require_fit()
+    with contextlib.ExitStack() as held:
+        Load(path, _open(path, held, verify=False).contents, objects, {}).require_fit()
 
 
-def _open(path: Path, *, verify: bool) -> Source:
+# Any: a checkpoint holds whatever its writer put there.
+def peek(path: Path, key: str) -> Any:
+    """One entry, whose tensors must not be used; ``None`` if it cannot be had."""
+    with contextlib.suppress(CheckpointError), contextlib.ExitStack() as held:
+        return _open(path, held, verify=False).contents.get(key)
+    return None
+
+
+def _open(path: Path, held: contextlib.ExitStack, *, verify: bool) -> Source:
     found = storage.locate(path)
     is_folder = os.path.isdir(found)  # noqa: PTH112 - Path.is_dir raises where it may not look
-    source = ShardSource(found) if is_folder else file.FileSource(found, verify=verify)
+    source = ShardSource(found, held) if is_folder else file.FileSource(found, verify=verify)
     source.contents[RUN_KEY] = migrations.run_state(source.contents[RUN_KEY])
     return source
 

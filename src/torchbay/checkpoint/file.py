@@ -19,7 +19,7 @@ from torch import Tensor
 
 from torchbay.checkpoint.locks import is_at
 from torchbay.checkpoint.states import RUN_KEY, VERSION_KEY, part_of, require_known_version
-from torchbay.checkpoint.storage import replacing
+from torchbay.checkpoint.storage import replacing, require_ours
 from torchbay.core.messages import describe_error
 from torchbay.errors import CheckpointError
 
@@ -44,6 +44,7 @@ def write(path: Path, contents: Mapping[str, object]) -> None:
     had_checksums = torch.serialization.get_crc32_options()
     torch.serialization.set_crc32_options(True)
     try:
+        require_ours(path, is_folder=False)
         with replacing(path) as file:
             torch.save({VERSION_KEY: FORMAT_VERSION, **contents}, file)
             file.flush()
@@ -52,8 +53,12 @@ def write(path: Path, contents: Mapping[str, object]) -> None:
     except (TypeError, AttributeError, pickle.PickleError, RecursionError) as error:
         raise not_plain_data(path, error) from error
     except (OSError, RuntimeError, ValueError) as error:
+        cause: BaseException = error
+        while not isinstance(cause, OSError) and cause.__context__:  # torch raises its own on top.
+            cause = cause.__context__
+        reason = describe_error(cause if isinstance(cause, OSError) else error)
         raise CheckpointError(
-            f"{path} cannot be written ({describe_error(error)}). An earlier file there is "
+            f"{path} cannot be written ({reason}). An earlier file there is "
             "untouched. Check the folder, its permissions and the free space."
         ) from error
     finally:

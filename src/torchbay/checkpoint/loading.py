@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torchbay.checkpoint.agreement import agreed
 from torchbay.checkpoint.models import ModelLoad
-from torchbay.checkpoint.optimizers import OptimizerLoad, Parameters
+from torchbay.checkpoint.optimizers import OptimizerLoad, Origin, Parameters
 from torchbay.checkpoint.states import (
     RUN_KEY,
     Source,
@@ -42,7 +42,13 @@ class Load:
     """One load into several objects. They are not changed until `apply` is called."""
 
     # Any: a checkpoint holds whatever its writer put there.
-    def __init__(self, path: Path, saved: Mapping[str, Any], objects: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        saved: Mapping[str, Any],
+        objects: Mapping[str, object],
+        origins: MutableMapping[Optimizer, Origin],
+    ) -> None:
         self._path, self._saved, self._objects = path, saved, objects
         states = {key: saved[key] for key in objects if isinstance(saved.get(key), Mapping)}
         self._models = {
@@ -51,9 +57,10 @@ class Load:
             if isinstance(each, nn.Module) and key in states
         }
         parameters = Parameters(objects, {key: each.state for key, each in self._models.items()})
+        parameters.retyped = {p for each in self._models.values() for p in each.retyped()}
         descriptions = saved[RUN_KEY]["optimizers"]
         self._optimizers = {
-            key: OptimizerLoad(each, states[key], descriptions.get(key), parameters)
+            key: OptimizerLoad(each, states[key], descriptions.get(key), parameters, origins)
             for key, each in objects.items()
             if isinstance(each, Optimizer) and key in states
         }
@@ -91,12 +98,13 @@ class Load:
                     read = read_like(source, self._saved[key], target, in_place=True)
                     target.copy_(read)  # Nothing to do if it was read in place.
 
-    def warn_of_changes(self) -> None:
-        """After `apply`, warn of the differences from the saved run that loading leaves."""
+    def require_equal_ties(self, source: Source) -> None:
         for model in self._models.values():
-            model.warn_of_changes()
-        for optimizer in self._optimizers.values():
-            optimizer.warn_of_changes()
+            for first, second in model.unequal_ties(source):
+                raise CheckpointError(
+                    f"{first} and {second} are tied in this model, but differ in {self._path}, so "
+                    "nothing was loaded. Build the model as it was when it was saved."
+                )
 
     def _problems(self, key: str) -> Iterator[str]:
         if key not in self._saved:

@@ -8,7 +8,13 @@ from typing import Any
 import attrs
 
 from torchbay.checkpoint.states import VERSION_KEY, require_known_version
-from torchbay.checkpoint.storage import MANIFEST, MANIFEST_FORMAT, replacing
+from torchbay.checkpoint.storage import (
+    LARGEST_MANIFEST,
+    MANIFEST,
+    MANIFEST_FORMAT,
+    read_manifest_text,
+    replacing,
+)
 
 FORMAT_VERSION = 1
 #: What reading a manifest raises if it is not as it was written.
@@ -50,12 +56,14 @@ class Manifest:
     def write(self, path: Path) -> None:
         body = {**attrs.asdict(attrs.evolve(self, contents=None)), "contents": self.contents}
         head = {"format": MANIFEST_FORMAT, VERSION_KEY: FORMAT_VERSION, "sha256": _digest(body)}
+        if len(text := json.dumps(head | body).encode()) > LARGEST_MANIFEST:
+            raise ValueError(f"its plain data takes over {LARGEST_MANIFEST} bytes; use tensors")
         with replacing(path / MANIFEST) as file:
-            file.write(json.dumps(head | body).encode())
+            file.write(text)
 
 
 def read_manifest(path: Path) -> Manifest:
-    body = json.loads((path / MANIFEST).read_bytes())
+    body = json.loads(read_manifest_text(path))
     if not isinstance(body, dict) or body.pop("format", None) != MANIFEST_FORMAT:
         raise ValueError(f"its {MANIFEST} is not torchbay's")
     version = body.pop(VERSION_KEY)

@@ -17,7 +17,16 @@ _FIRST_METHOD = {"draws_indices": True, "counts_rows": True, "reads_on_each_rank
 
 def run_state(state: State) -> State:
     """The first release did not name an optimizer's parameters, so those match by position."""
-    return {"optimizers": {}, **state}
+    optimizers = {
+        key: {**each, "groups": [list(map(_parameter, group)) for group in each["groups"]]}
+        for key, each in state.get("optimizers", {}).items()
+    }
+    return {"by_rank": {}, **state, "optimizers": optimizers}
+
+
+def _parameter(entry: list[object] | None) -> list[object] | None:
+    """Its first ``requires_grad`` was not saved. The opposite one makes a load restore the last."""
+    return [*entry, not entry[2]] if entry and len(entry) == 3 else entry
 
 
 def loader_state(state: State) -> State:
@@ -30,7 +39,13 @@ def loader_state(state: State) -> State:
 
 
 def trainer_state(state: State) -> State:
-    added = {"validated_at": 0, "validation": {}, "hyperparameters": None, "owed_calls": []}
+    added: dict[str, object] = {
+        "validated_at": 0,
+        "validation": {},
+        "hyperparameters": None,
+        "owed_calls": [],
+    }
+    added |= {"run": None, "is_epoch_trained": False, "val_data": None, "own_callbacks": []}
     history = state["history"]
     if not isinstance(history, str):
         history = "".join(json.dumps(row) + "\n" for row in history)
@@ -39,7 +54,14 @@ def trainer_state(state: State) -> State:
 
 def log_state(state: State) -> State:
     """For `CSVLogger`."""
-    return {"before": None, **state}
+    return {"before": None, "rows": "", **state}
+
+
+def kept_index(text: str) -> str:
+    """The index of `KeepCheckpoints` was one JSON list, and is now a line for each file."""
+    if not text.lstrip().startswith("["):
+        return text
+    return "".join(json.dumps(each) + "\n" for each in json.loads(text))
 
 
 def monitor_state(state: State, goal: str) -> State:

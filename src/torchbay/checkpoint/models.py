@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchbay.checkpoint.encoding import VERSIONS_ATTRIBUTE
 from torchbay.checkpoint.states import Source, read_like, read_state, tensor_mismatches
-from torchbay.core.messages import describe_error, warn
+from torchbay.core.messages import describe_error
 from torchbay.distributed.dtensors import is_in_blocks, local_block
 from torchbay.errors import CheckpointError
 
@@ -23,6 +23,19 @@ def plain_name(name: str) -> str:
 
 
 # Any, throughout: a state holds whatever its owner put there.
+def with_plain_names(state: Any) -> Any:
+    """A model's state, as the model that no wrapper is around would load it."""
+    if not isinstance(state, Mapping) or all(plain_name(key) == key for key in state):
+        return state
+    plain = collections.OrderedDict((plain_name(key), value) for key, value in state.items())
+    if (versions := getattr(state, VERSIONS_ATTRIBUTE, None)) is not None:
+        # A wrapper comes before its layer, which takes its place.
+        setattr(
+            plain, VERSIONS_ATTRIBUTE, {plain_name(key): each for key, each in versions.items()}
+        )
+    return plain
+
+
 class ModelLoad:
     """Checks a saved state against a model, and loads it."""
 
@@ -36,8 +49,6 @@ class ModelLoad:
         self._versions = _versions(saved, self._current)
         #: Buffers of another shape than the saved one. A model may resize those as it loads.
         self._resized = [key for key in self._saved if self._is_resized_buffer(key)]
-        #: For each tied parameter, a sum of what was read under each of its names.
-        self._sums: dict[str, dict[str, str]] = collections.defaultdict(dict)
 
     @property
     def state(self) -> Mapping[str, Any]:
@@ -88,24 +99,37 @@ class ModelLoad:
         self._current = self._model.state_dict()
 
     def fill(self, source: Source) -> None:
-        state, ties = self._new_state({}), _tied_names(self._model)
+        state = self._new_state({})
         for key, saved in self._saved.items():
             own = self._current.get(key)
             if isinstance(saved, Tensor) and _has_fixed_shape(key, own):
                 state[key] = read_like(source, saved, own, in_place=True)
-                if key in ties:  # Now, as the next of its names overwrites it.
-                    self._sums[ties[key]][key] = _local_sum(state[key])
             else:
                 state[key] = read_state(source, saved, own)
         self._model.load_state_dict(state)
 
-    def warn_of_changes(self) -> None:
-        for sums in self._sums.values():
-            if len(set(sums.values())) > 1:
-                warn(
-                    f"{' and '.join(sums)} are tied in this model, but differ in the checkpoint, "
-                    "so only one of them was kept. Build the model as it was when it was saved."
-                )
+    def retyped(self) -> Iterator[Tensor]:
+        """The parameters that had another dtype in the saved run."""
+        for name, each in self._model.named_parameters():
+            if getattr(self._saved.get(name), "dtype", each.dtype) != each.dtype:
+                yield each
+
+    def unequal_ties(self, source: Source) -> Iterator[tuple[str, str]]:
+        """Two names of one parameter, under which different values were saved."""
+
+        def total(key: str) -> str:
+            return _local_sum(
+                read_like(source, self._saved[key], self._current[key], in_place=False)
+            )
+
+        for name, first in _tied_names(self._model).items():
+            is_saved = name != first and {name, first} <= self._saved.keys()
+            if (
+                is_saved
+                and _has_fixed_shape(name, self._current[name])
+                and total(name) != total(first)
+            ):
+                yield first, name
 
     def _new_state(self, values: Mapping[str, Any]) -> dict[str, Any]:
         state = collections.OrderedDict(values)

@@ -4,7 +4,8 @@ torch matches by position alone, so it would give one layer the moments of anoth
 """
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,7 +15,6 @@ from torch.optim import Optimizer
 
 from torchbay.checkpoint.models import plain_name
 from torchbay.checkpoint.states import Source, read_like, read_whole
-from torchbay.core.messages import warn
 from torchbay.distributed.dtensors import is_in_blocks, is_sharded, local_block
 from torchbay.distributed.trees import KeyPath, map_tensors, tensors_by_path
 
@@ -34,6 +34,20 @@ class _Name:
     parameter: str
 
 
+@attrs.frozen
+class Origin:
+    """An optimizer as the script built it."""
+
+    groups: int
+    #: For each parameter of those groups.
+    requires_grad: dict[Tensor, bool]
+
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> "Origin":
+        groups = optimizer.param_groups
+        return cls(len(groups), {p: p.requires_grad for each in groups for p in each["params"]})
+
+
 # Any, throughout: a state holds whatever its owner put there.
 class Parameters:
     """The parameters of the models in a checkpoint, given those models' present states."""
@@ -43,6 +57,8 @@ class Parameters:
         self.by_name: dict[_Name, Tensor] = {}
         self.names: dict[Tensor, _Name] = {}
         self._templates: dict[Tensor, Tensor] = {}
+        #: Those that had another dtype in the saved run.
+        self.retyped: set[Tensor] = set()
         for key, model in objects.items():
             if key not in self.models or not isinstance(model, nn.Module):
                 continue
@@ -58,23 +74,31 @@ class Parameters:
         return self._templates.get(parameter, parameter)
 
 
-def describe(optimizer: Optimizer, parameters: Parameters, first_groups: int | None) -> Any:
+def describe(optimizer: Optimizer, parameters: Parameters, origin: Origin | None) -> Any:
     """What a checkpoint records of an optimizer beside its state."""
+    origin = origin or Origin.of(optimizer)
 
     def entry(parameter: Tensor) -> object:
         name = parameters.names.get(parameter)
-        return name and [name.model, name.parameter, parameter.requires_grad]
+        now = parameter.requires_grad
+        return name and [name.model, name.parameter, now, origin.requires_grad.get(parameter, now)]
 
     groups = [[entry(each) for each in group["params"]] for group in optimizer.param_groups]
-    return {"groups": groups, "first_groups": first_groups or len(groups)}
+    return {"groups": groups, "first_groups": origin.groups}
 
 
 class OptimizerLoad:
     """Checks a saved state against an optimizer, and loads it. `description` may be absent."""
 
     def __init__(
-        self, optimizer: Optimizer, saved: Any, description: Any, parameters: Parameters
+        self,
+        optimizer: Optimizer,
+        saved: Any,
+        description: Any,
+        parameters: Parameters,
+        origins: MutableMapping[Optimizer, Origin],
     ) -> None:
+        self._description, self._origins = description, origins
         self._optimizer, self._saved, self._parameters = optimizer, saved, parameters
         self._saved_groups = saved.get("param_groups", [])
         self._entries: list[list[Any]] = description["groups"] if description else []
@@ -118,23 +142,34 @@ class OptimizerLoad:
         rest = {**self._saved, "state": others, "param_groups": None}
         rest = read_whole(source, rest)
         optimizer.load_state_dict(rest | {"state": rest["state"] | state, "param_groups": groups})
+        numbered = (each for group in groups for each in group["params"])
+        for parameter, number in zip(itertools.chain(*self._groups), numbered, strict=True):
+            if number in state and parameter not in self._parameters.retyped:
+                self._restore_types(parameter, tensors_by_path(state[number]))
+        self._restore_freezing()
 
-    def warn_of_changes(self) -> None:
-        """A run that froze or unfroze layers as it went will not do so again after a resume."""
-        changed = []
+    def _restore_types(self, parameter: Tensor, saved: Mapping[KeyPath, Tensor]) -> None:
+        """torch casts a state to its parameter's dtype, which would round master weights."""
+
+        def as_saved(loaded: Tensor, at: KeyPath) -> Tensor:
+            original = saved.get(at, loaded)
+            is_cast = original.dtype != loaded.dtype and original.shape == loaded.shape
+            return original.to(loaded.device) if is_cast else loaded
+
+        if state := self._optimizer.state.get(parameter):
+            state.update(map_tensors(state, as_saved))
+
+    def _restore_freezing(self) -> None:
+        """Freeze or thaw as the saved run did as it went, unless the script has changed."""
+        if not self._description:
+            return
+        built = self._origins.get(self._optimizer) or Origin.of(self._optimizer)
         for at, entries in enumerate(self._entries):
-            numbers = self._saved_groups[at]["params"]
-            for entry, parameter, number in zip(entries, self._named(at), numbers, strict=True):
-                if parameter is not None and parameter.requires_grad != entry[2]:
-                    # One that never trained was frozen from the start, and may be again.
-                    changed += [entry] if entry[2] or number in self._saved["state"] else []
-        if changed:
-            model, name, was_trainable = changed[0]
-            warn(
-                f"{len(changed)} parameter(s) differ from the checkpoint in requires_grad: {name} "
-                f"of {model!r} had requires_grad={was_trainable}. Loading does not restore that. "
-                "If the saved run froze or unfroze them during training, do so again."
-            )
+            for entry, parameter in zip(entries, self._named(at), strict=True):
+                if parameter is not None and entry[3] == parameter.requires_grad:
+                    parameter.requires_grad_(entry[2])
+        groups = self._description["first_groups"]
+        self._origins[self._optimizer] = attrs.evolve(built, groups=groups)
 
     def _read(
         self, source: Source, saved: Any, live: Any, parameter: Tensor, reusable: set[Tensor]
@@ -171,7 +206,7 @@ class OptimizerLoad:
     def _add_group(self, at: int, source: Source) -> None:
         saved = read_whole(source, self._saved_groups[at])
         names, parameters = saved.pop("param_names", None), self._groups[at]
-        for parameter, (*_, requires_grad) in zip(parameters, self._entries[at], strict=True):
+        for parameter, (_, _, requires_grad, _) in zip(parameters, self._entries[at], strict=True):
             parameter.requires_grad_(requires_grad)
         held = list(zip(names, parameters, strict=True)) if names else list(parameters)
         self._optimizer.add_param_group(saved | {"params": held})

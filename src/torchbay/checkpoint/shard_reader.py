@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import Tensor
 from torchbay.checkpoint.encoding import Stored, StoredSparse, decode
 from torchbay.checkpoint.manifest import DAMAGE, Chunk, Shard, file_digest, read_manifest
 from torchbay.checkpoint.states import part_of
+from torchbay.checkpoint.storage import being_read
 from torchbay.core.messages import describe_error
 from torchbay.errors import CheckpointError
 
@@ -20,7 +22,7 @@ from torchbay.errors import CheckpointError
 class ShardSource:
     """A sharded checkpoint. Opening it reads no shard: the tensors in `contents` are meta ones."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, held: contextlib.ExitStack) -> None:
         self._path = path
         self._stored: dict[Tensor, Stored | StoredSparse] = {}
         self._holders: dict[str, list[Shard]] = collections.defaultdict(list)
@@ -30,13 +32,14 @@ class ShardSource:
             manifest = read_manifest(path)
             self.identity = manifest.folder
             self._folder, self._shards = path / manifest.folder, manifest.shards
-            # Any: a checkpoint holds whatever its writer put there.
-            self.contents: dict[str, Any] = decode(manifest.contents, self._placeholder)
+            held.enter_context(being_read(self._folder))
             for shard in self._shards:
                 if (size := (self._folder / shard.name).stat().st_size) != shard.size:
                     raise ValueError(f"{shard.name} has {size} bytes, not {shard.size}")
                 for name in shard.chunks:
                     self._holders[name].append(shard)
+            # Any: a checkpoint holds whatever its writer put there.
+            self.contents: dict[str, Any] = decode(manifest.contents, self._placeholder)
 
     @property
     def place(self) -> str:
@@ -113,6 +116,8 @@ class ShardSource:
             yield _Overlap(shard, item.storage_offsets, item.dest_offsets, item.lengths)
 
     def _placeholder(self, stored: Stored | StoredSparse) -> Tensor:
+        for each in [stored] if isinstance(stored, Stored) else [stored.indices, stored.values]:
+            self._require_filled(each)
         if isinstance(stored, Stored):
             tensor = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
         else:
@@ -120,6 +125,21 @@ class ShardSource:
             tensor = torch.empty(stored.shape, dtype=dtype, layout=torch.sparse_coo, device="meta")
         self._stored[tensor] = stored
         return tensor
+
+    def _require_filled(self, stored: Stored) -> None:
+        """Blocks lie on a grid, and whatever they left out would be uninitialized memory."""
+        if not math.prod(stored.shape):
+            return
+        holders = self._holders[stored.name]
+        chunks = [shard.chunks[stored.name] for shard in holders]
+        cells, is_whole = 1, all(len(each.offsets) == len(stored.shape) for each in chunks)
+        for dim, length in enumerate(stored.shape if is_whole else ()):
+            spans = sorted({(c.offsets[dim], c.offsets[dim] + c.sizes[dim]) for c in chunks})
+            is_whole &= [0, *(end for _, end in spans)] == [*(start for start, _ in spans), length]
+            cells *= len(spans)
+        is_whole &= cells == len({tuple(each.offsets) for each in chunks})
+        if not is_whole or math.prod(stored.shape) > sum(shard.size for shard in holders):
+            raise ValueError(f"the shards of {stored.name} do not fill the shape {stored.shape}")
 
     @contextlib.contextmanager
     def _as_checkpoint_error(self, remedy: str) -> Iterator[None]:

@@ -9,7 +9,6 @@ import collections
 import contextlib
 import json
 import math
-import shutil
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -33,7 +32,6 @@ from torchbay.errors import CheckpointError
 # These bound what is copied from a device at once, and the header that each read parses.
 _SHARD_BYTES = 64 << 20
 _SHARD_TENSORS = 256
-_FOLDER_PREFIX = "shards-"
 
 
 @attrs.frozen
@@ -155,6 +153,7 @@ def _new_folder(path: Path) -> Iterator[Path]:
     """A folder for the shards: inside the old checkpoint, or else inside a staged one."""
     with contextlib.ExitStack() as held:
         held.enter_context(exclusive(path.with_name(f".{path.name}.lock"), path))
+        storage.require_ours(path, is_folder=True)
         root = path
         if storage.is_sharded_checkpoint(path):
             storage.remove_leftovers(path)
@@ -162,7 +161,7 @@ def _new_folder(path: Path) -> Iterator[Path]:
             held.callback(_remove_unused_shards, path)
         else:
             root = held.enter_context(storage.staging(path, is_folder=True))
-        folder = root / f"{_FOLDER_PREFIX}{uuid.uuid4().hex[:12]}"
+        folder = root / f"shards-{uuid.uuid4().hex[:12]}"
         folder.mkdir()
         yield folder
 
@@ -173,9 +172,9 @@ def _remove_unused_shards(path: Path) -> None:
         used = read_manifest(path).folder
     except (*DAMAGE, OSError, CheckpointError):
         return  # Nothing tells which are in use, so all stay until a save has succeeded.
-    for folder in path.glob(f"{_FOLDER_PREFIX}*"):
+    for folder in storage.shard_folders(path):
         if folder.name != used:
-            shutil.rmtree(folder, ignore_errors=True)  # The next save tries again.
+            storage.remove_shards(folder)
 
 
 def _require_every_part(path: Path, sizes: Mapping[str, int], shards: Sequence[Shard]) -> None:

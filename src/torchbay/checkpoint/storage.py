@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
-import glob
 import os
 import re
 import shutil
 import stat
+import sys
 import uuid
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -20,6 +22,15 @@ from torchbay.errors import CheckpointError
 MANIFEST = "manifest.json"
 #: This tells a manifest, even a damaged one, from another program's file of that name.
 MANIFEST_FORMAT = "torchbay sharded checkpoint"
+LARGEST_MANIFEST = 2**30
+
+_HEAD_BYTES = 1024
+_SHARD_FOLDER = re.compile(r"shards-[0-9a-f]{12}")
+# The second form is the temporary file of safetensors.
+_SHARD = re.compile(r"rank-\d+-\d+\.safetensors|\.tmp\w{6}")
+# Even a truncated file starts with these keys of its pickle.
+_FIRST_KEYS = re.compile(rb"format_version.{,16}torchbay", re.DOTALL)
+_FILE_START = re.compile(rb"PK.*" + _FIRST_KEYS.pattern, re.DOTALL)
 
 
 def is_url(path: str) -> bool:
@@ -40,16 +51,61 @@ def exists(path: Path) -> bool:
     return locate(path).exists()
 
 
+def read_manifest_text(path: Path) -> bytes:
+    with (path / MANIFEST).open("rb") as file:
+        size, head = os.fstat(file.fileno()).st_size, file.read(_HEAD_BYTES)
+        if size > LARGEST_MANIFEST or b"{" not in head:
+            raise ValueError(f"its {MANIFEST} is not JSON, or has over {LARGEST_MANIFEST} bytes")
+        return head + file.read()
+
+
 def is_sharded_checkpoint(path: Path) -> bool:
-    manifest = path / MANIFEST
-    return manifest.is_file() and MANIFEST_FORMAT.encode() in manifest.read_bytes()
+    try:
+        return (path / MANIFEST).is_file() and MANIFEST_FORMAT.encode() in read_manifest_text(path)
+    except ValueError:
+        return False
 
 
-def remove(path: Path) -> None:
-    """Remove a checkpoint of either format, if there is one. A kill leaves it whole or gone."""
+def require_ours(path: Path, *, is_folder: bool) -> None:
+    """Refuse to put a checkpoint file or folder in the place of what torchbay did not write."""
+    problem = None
+    if path.is_file():
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+        is_ours = not head or _FILE_START.match(head) or _has_our_pickle(path)
+        problem = None if is_ours else "it is a file that is not a torchbay checkpoint"
+    elif is_sharded_checkpoint(path):
+        if not is_folder and (others := sorted(set(path.rglob("*")) - set(_own_parts(path)))):
+            problem = f"its folder also holds {others[0].relative_to(path)}"
+    elif path.exists() and not (is_folder and path.is_dir() and not any(path.iterdir())):
+        problem = "it is a folder that is not a sharded checkpoint, or a special file"
+    if problem:
+        raise CheckpointError(
+            f"{path} is left as it is: {problem}, and torchbay deletes only what it wrote. Move "
+            "that away, or choose another path."
+        )
+
+
+def _has_our_pickle(path: Path) -> bool:
+    """For a file that another tool has zipped again."""
+    with contextlib.suppress(zipfile.BadZipFile, zlib.error), zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            if name.endswith("/data.pkl"):
+                with archive.open(name) as pickled:
+                    return bool(_FIRST_KEYS.search(pickled.read(_HEAD_BYTES)))
+    return False
+
+
+def remove(path: Path) -> bool:
+    """Remove a checkpoint, unless it is being loaded. A kill leaves it whole or gone."""
     try:
         if not path.is_symlink():
-            _require_no_other_folder(path)
+            require_ours(path, is_folder=is_sharded_checkpoint(path))
+            if any(map(_is_locked, shard_folders(path))):
+                return False
+            if path.is_dir() and set(path.rglob("*")) - set(_own_parts(path)):
+                _remove_parts(_own_parts(path))  # The user's files stay where they are.
+                return True
         for each in (_aside(path), path):
             if os.path.lexists(each):
                 _delete(each.rename(_staging_name(path)))
@@ -59,17 +115,56 @@ def remove(path: Path) -> None:
             f"{path} cannot be removed ({describe_error(error)}). Check the path and its "
             "permissions."
         ) from error
+    return True
 
 
-def _require_no_other_folder(path: Path) -> None:
-    if path.is_dir() and not is_sharded_checkpoint(path):
-        raise IsADirectoryError("it is a folder that is not a sharded checkpoint")
+def shard_folders(path: Path) -> list[Path]:
+    return [each for each in path.glob("shards-*") if _SHARD_FOLDER.fullmatch(each.name)]
+
+
+def remove_shards(folder: Path) -> None:
+    """Unless they are being loaded. The next save tries again."""
+    if not _is_locked(folder):
+        with contextlib.suppress(OSError):
+            _remove_parts([*_shards_in(folder), folder])
+
+
+@contextlib.contextmanager
+def being_read(folder: Path) -> Iterator[None]:
+    """Keep saves from removing a folder of shards. filelock has no lock that readers can share."""
+    with contextlib.ExitStack() as held:
+        if sys.platform != "win32":
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                fcntl.flock(held.enter_context(_opened(folder)), fcntl.LOCK_SH)
+        yield
+
+
+def _shards_in(folder: Path) -> list[Path]:
+    return [each for each in folder.glob("*") if _SHARD.fullmatch(each.name)]
+
+
+def _own_parts(path: Path) -> list[Path]:
+    """What saves have put in a sharded checkpoint, in the order in which to remove it."""
+    shards = [each for folder in shard_folders(path) for each in (*_shards_in(folder), folder)]
+    return [path / MANIFEST, *path.glob(f".{MANIFEST}.*.partial"), *shards]
+
+
+def _remove_parts(parts: list[Path]) -> None:
+    for each in parts:
+        if not each.is_dir():
+            each.unlink()
+        elif not any(each.iterdir()):
+            each.rmdir()
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole and on the disk."""
     path = path.resolve()  # So that a link stays a link.
+    if path.is_dir() and not is_sharded_checkpoint(path):
+        raise IsADirectoryError("it is a folder")
     with staging(path, is_folder=False) as staged:
         with staged.open("wb") as file:
             _copy_permissions(path, staged)
@@ -82,8 +177,6 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 @contextlib.contextmanager
 def staging(path: Path, *, is_folder: bool) -> Iterator[Path]:
     """An empty file or folder to build `path` in. It is removed unless it is published."""
-    if not (is_folder and path.is_dir() and not any(path.iterdir())):
-        _require_no_other_folder(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     remove_leftovers(path)
     staged = _staging_name(path)
@@ -103,6 +196,9 @@ def publish(staged: Path, path: Path) -> None:
     # A rename cannot put a folder in a file's place, or the reverse.
     if path.exists() and path.is_dir() != staged.is_dir():
         _delete(_aside(path))
+        for folder in shard_folders(path):  # Wait for those who are loading it.
+            with contextlib.suppress(OSError), _opened(folder) as descriptor:
+                lock_descriptor(descriptor)
         path.rename(_aside(path))
     staged.replace(path)
     sync(path.parent)
@@ -124,8 +220,10 @@ def sync(path: Path) -> None:
 def remove_leftovers(path: Path) -> None:
     """Remove what killed writers have left. A process id would not tell, as ids are reused."""
     _remove_superseded(path)
-    for staged in path.parent.glob(f".{glob.escape(path.name)}.*.*.partial"):
-        if staged.name.count(".") == path.name.count(".") + 4 and not _is_locked(staged):
+    pattern = re.compile(rf"\.{re.escape(path.name)}\.\d+\.[0-9a-f]{{8}}\.partial")
+    names = os.listdir(path.parent) if path.parent.is_dir() else []  # noqa: PTH208 - it may hold thousands
+    for staged in map(path.with_name, filter(pattern.fullmatch, names)):
+        if not _is_locked(staged):
             _delete(staged)
 
 

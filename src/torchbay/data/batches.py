@@ -4,7 +4,7 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sized
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -74,14 +74,24 @@ def pin(batch: object) -> object:
     return _map_tensors(batch, pin_tensor, "pin_memory", operator.methodcaller("pin_memory"))
 
 
-def clone(batch: B) -> B:
-    """A copy that stays as it is when the loader refills its tensors and arrays."""
+def clone(batch: Any) -> Any:  # Any: as for `mover`.
+    """A copy that stays as it is when the loader refills the batch, and that a step may edit."""
+    kind = type(batch)
+    if kind is tuple or kind is list:  # This runs on every step, and a walk is far slower.
+        copies = [each.clone() for each in batch if type(each) is Tensor and not each.requires_grad]
+        if len(copies) == len(batch):
+            return copies if kind is list else tuple(copies)
+    return _map_tensors(batch, _cloned_array, "to", _cloned_object, (Tensor, np.ndarray))
 
-    def copied(array: Any) -> Any:  # Any: one of the two, as it came.
-        return array.clone() if isinstance(array, Tensor) else array.copy()
 
-    # The cast: containers keep their types.
-    return cast(B, _map_tensors(batch, copied, "clone", lambda each: each, (Tensor, np.ndarray)))
+def _cloned_array(array: Any) -> object:  # Any: a tensor or an array.
+    if isinstance(array, np.ndarray):
+        return array.copy()
+    return array if array.requires_grad else array.clone()
+
+
+def _cloned_object(batch: object) -> object:
+    return copy.deepcopy(batch, {id(each): _cloned_array(each) for each in tensors(batch)})
 
 
 def count_samples(batch: Any) -> int:  # Any: its exact type is tested, which is fastest.

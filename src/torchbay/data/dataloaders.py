@@ -1,16 +1,25 @@
 """Telling the kinds of ``DataLoader`` apart, and copying one so that the user's is untouched."""
 
 import copy
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, TypeAlias, TypeGuard
 
 import attrs
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    ChainDataset,
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    StackDataset,
+    Subset,
+    default_collate,
+)
 
 from torchbay.core.messages import package_of
-from torchbay.data.batches import pin
-from torchbay.data.rng import derived_seed
+from torchbay.data.batches import clone, pin
+from torchbay.data.rng import IsolatedRng, derived_seed
 from torchbay.data.source import ShardConfig
 
 # Any: a DataLoader's parameter is the type of a sample, which is of no concern.
@@ -31,6 +40,25 @@ def is_plain(loader: AnyDataLoader) -> bool:
 def yields_what_it_collates(loader: AnyDataLoader) -> bool:
     methods = (type(loader).__iter__, type(loader)._get_iterator)  # noqa: SLF001 - torch's hook
     return all(package_of(each) in ("torch", "torchdata") for each in methods)
+
+
+def gives_new_batches(loader: AnyDataLoader) -> bool:
+    """Whether no batch can share memory with the data set, or with another batch."""
+    return loader.batch_sampler is not None and loader.collate_fn is default_collate
+
+
+def with_inner_datasets(dataset: object) -> Iterator[object]:
+    """The data set, and those inside torch's wrappers, which do not pass `set_epoch` on."""
+    yield dataset
+    if isinstance(dataset, Subset):
+        yield from with_inner_datasets(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset | ChainDataset | StackDataset):
+        inner = dataset.datasets
+        # A chain may hold an iterator of data sets, which looking would use up.
+        for each in (
+            inner.values() if isinstance(inner, dict) else inner if isinstance(inner, Sized) else ()
+        ):
+            yield from with_inner_datasets(each)
 
 
 def has_state(loader: object) -> bool:
@@ -71,10 +99,12 @@ class Collated:
 class _Collate:
     collate: Callable[[Any], object]
     is_batching: bool
+    copies: bool
 
     def __call__(self, data: Any) -> Collated:
         samples = len(data) if self.is_batching and isinstance(data, list) else None
-        return Collated(self.collate(data), samples)
+        batch = self.collate(data)
+        return Collated(clone(batch) if self.copies else batch, samples)
 
 
 class Relay:
@@ -97,16 +127,30 @@ def copy_of(loader: AnyDataLoader, **changes: object) -> AnyDataLoader:
 
 def keeping_workers(new: AnyDataLoader, old: AnyDataLoader) -> AnyDataLoader:
     """The new copy of a loader, with the old one's persistent workers."""
-    new._iterator = old._iterator  # noqa: SLF001 - where torch keeps them
+    # Their copies of a data set would never hear of the next epoch.
+    if not any(hasattr(each, "set_epoch") for each in with_inner_datasets(new.dataset)):
+        new._iterator = old._iterator  # noqa: SLF001 - where torch keeps them
     return new
 
 
 def collating(loader: AnyDataLoader, config: ShardConfig) -> dict[str, object]:
     """The changes for `copy_of` that make the loader yield `Collated` records."""
     return {
-        "collate_fn": _Collate(loader.collate_fn, loader.batch_sampler is not None),
+        "collate_fn": _Collate(
+            loader.collate_fn, loader.batch_sampler is not None, not gives_new_batches(loader)
+        ),
         "pin_memory": loader.pin_memory or config.pinned,
     }
+
+
+def load_apart(loader: AnyDataLoader, batches: Sequence[object], **changes: object) -> list[object]:
+    """Load those lists of indices under one fixed seed, with no trace on the run's numbers."""
+    # In the loader's own workers, as a data set may open its files only there.
+    changes |= {index_sampler_name(loader): batches, "persistent_workers": False}
+    twin = copy_of(loader, pin_memory=False, **changes)
+    seed_workers(twin, 0, 0, 0)
+    with IsolatedRng(0):
+        return [clone(each) for each in twin]
 
 
 def seed_workers(loader: AnyDataLoader, seed: int, epoch: int, rank: int) -> None:

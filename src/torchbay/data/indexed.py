@@ -1,30 +1,34 @@
 """A plain DataLoader with a batch sampler. Its indices are split, so a rank loads only its own."""
 
 import itertools
+import numbers
 import operator
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
-from torch.utils.data import default_collate
-
-from torchbay.data.buffers import safe_to_hold
+from torchbay.data.batches import clone
 from torchbay.data.dataloaders import (
     AnyDataLoader,
     Relay,
     collating,
     copy_of,
+    gives_new_batches,
     index_sampler_name,
     is_plain,
     keeping_workers,
+    length_of,
+    load_apart,
     seed_workers,
 )
 from torchbay.data.position import Outline, Position, Snapshot
 from torchbay.data.samplers import EpochIndices, IndexBatches
-from torchbay.data.sharding import Peers, WeightedBatch
+from torchbay.data.sharding import Indices, Peers, Share
 from torchbay.data.source import Reading, ShardConfig
+from torchbay.distributed.digests import digest
 
 B = TypeVar("B")
 
+_SAMPLES_IN_OUTLINE = 16
 _INDICES = operator.attrgetter("indices")
 
 
@@ -33,41 +37,62 @@ class IndexedSource(Generic[B]):
         self._config, self.is_split = config, is_split
         self._indices = IndexBatches(loader, config, is_split)
         self._relay = Relay()
-        self._pins = (config.pinned or loader.pin_memory) and is_plain(loader)
+        is_pinned = config.pinned or loader.pin_memory
+        self._collates = (is_pinned or not gives_new_batches(loader)) and is_plain(loader)
         self._given = loader
         self._loader = self._copy()
-        self.outline = Outline()
+        self._head: Indices = []
+        self._outline: Outline | None = None
+        self._looked_at: tuple[Position, EpochIndices] | None = None
 
     def steps(self) -> int | None:
         return self._indices.steps()
 
+    def look_ahead(self, start: Position) -> None:
+        if self._looked_at is None or self._looked_at[0] != start:
+            epoch = self._indices.from_position(start)
+            self._looked_at, self._head, self._outline = (start, epoch), epoch.head, None
+
     def read(self, start: Position) -> Reading[B]:
-        epoch = self._indices.from_position(start)
+        self.look_ahead(start)
+        assert self._looked_at is not None
+        epoch, self._looked_at = self._looked_at[1], None
         self._loader = keeping_workers(self._copy(), self._loader)  # set_epoch may change it.
-        self.outline = epoch.outline
         peers = self._config.peers
         # Any: an idle rank's batches are lists of indices until it has been lent one.
-        batches: Iterator[WeightedBatch[Any]] = (
+        batches: Iterator[Share[Any]] = (
             epoch.remaining if peers.rank in epoch.idle_ranks else self._load(epoch, start)
         )
-        loader, config = self._loader, self._config
-        if not loader.num_workers and loader.collate_fn is not default_collate:
-            batches = safe_to_hold(batches, config.accumulate)
         if epoch.idle_ranks:
             batches = _with_lent_batch(batches, peers, peers.rank in epoch.idle_ranks)
         return Reading(start.done, epoch.done, batches)
+
+    def outline(self) -> Outline:
+        if self._outline is None:
+            length, head = length_of(self._given.dataset), self._head
+            indices = head[:1]
+            if length and all(isinstance(each, numbers.Integral) for each in head):
+                indices = range(0, length, max(1, length // _SAMPLES_IN_OUTLINE))
+            # Twice, because samples that are augmented without a seed tell nothing.
+            first, second = (
+                digest(load_apart(self._given, [list(indices)] if head else [], collate_fn=_as_is))
+                for _ in range(2)
+            )
+            content = first if first == second else None
+            self._outline = Outline(length, digest(head), len(head), content)
+        return self._outline
 
     def snapshots(self, done: int, *, is_mid_window: bool) -> tuple[Snapshot, ...]:
         return ()
 
     def _copy(self) -> AnyDataLoader:
-        changes = collating(self._given, self._config) if self._pins else {}
+        changes = collating(self._given, self._config) if self._collates else {}
         return copy_of(self._given, **changes, **{index_sampler_name(self._given): self._relay})
 
-    def _load(self, epoch: EpochIndices, start: Position) -> Iterator[WeightedBatch[B]]:
+    def _load(self, epoch: EpochIndices, start: Position) -> Iterator[Share[B]]:
         loader, prefetch = self._loader, self._config.prefetch
         # Any: a record's indices give way to the batch that is loaded for them.
-        remaining: Iterator[WeightedBatch[Any]] = epoch.remaining
+        remaining: Iterator[Share[Any]] = epoch.remaining
         # A prefetching thread must not draw random numbers, for samples or for indices.
         if prefetch is iter or not loader.num_workers or self.steps() is None:
             prefetch = iter
@@ -80,13 +105,17 @@ class IndexedSource(Generic[B]):
         seed_workers(loader, start.seed, start.epoch, self._config.peers.rank)
         loaded = itertools.islice(prefetch(loader), len(replayed), None)
         for batch, own in zip(loaded, to_yield, strict=False):
-            own.batch = batch.batch if self._pins else batch
+            own.batch = batch.batch if self._collates else batch
             yield own
 
 
+def _as_is(samples: object) -> object:
+    return samples
+
+
 def _with_lent_batch(
-    batches: Iterator[WeightedBatch[B]], peers: Peers, is_idle: bool
-) -> Iterator[WeightedBatch[B]]:
+    batches: Iterator[Share[B]], peers: Peers, is_idle: bool
+) -> Iterator[Share[B]]:
     """Give the ranks that have no data a loaded batch to repeat."""
     lent: list[B] = []
     for each in batches:
@@ -94,5 +123,5 @@ def _with_lent_batch(
             lender = next(rank for rank, samples in enumerate(each.samples_by_rank) if samples)
             lent = peers.all_gather([each.batch] if peers.rank == lender else [])[lender]
         if is_idle:
-            each.batch = lent[0]
+            each.batch = clone(lent[0])
         yield each

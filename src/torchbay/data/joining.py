@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 import torch
 
-from torchbay.core.messages import short_repr, warn
+from torchbay.core.messages import short_repr
 from torchbay.data.batches import DEEPEST, count_samples, too_deep
 from torchbay.distributed.trees import field_names
 from torchbay.errors import ContractError
@@ -45,7 +45,7 @@ class _Joiner:
             return None
         if isinstance(first, torch.Tensor | np.ndarray):
             rows = _join_arrays(parts)
-            return rows[list(order)] if order and _fits(rows, order) else rows
+            return rows[_checked_order(rows, order)] if order else rows
         if isinstance(first, Mapping):
             _require_same_keys(parts)
             return {key: column([part[key] for part in parts]) for key in first}
@@ -60,7 +60,7 @@ class _Joiner:
             columns = [column(cells) for cells in zip(*parts, strict=True)]
             return getattr(type(first), "_make", type(first))(columns)
         items = [item for part in parts for item in part]
-        return [items[at] for at in order] if order and _fits(items, order) else items
+        return [items[at] for at in _checked_order(items, order)] if order else items
 
     def _holds_columns(self, parts: Sequence[Sequence[object]]) -> bool:
         """Whether these are like ``[inputs, labels]``, and not one item for each sample."""
@@ -77,22 +77,21 @@ class _Joiner:
         }
         if not self.are_outputs or isinstance(first, tuple) or len(kinds) > 1 or len(first) == 1:
             return True
-        warn(
+        raise ContractError(
             f"The step function returned a list of {len(first)} items of length {len(first)} for "
-            f"{len(first)} samples, which is taken as one item for each sample. If each item "
-            "covers the whole batch, return a tuple. Otherwise stack the items into one tensor."
+            f"{len(first)} samples, which can be read in two ways. If each item covers the whole "
+            "batch, return a tuple. Otherwise stack the items into one tensor."
         )
-        return False
 
 
-def _fits(rows: Sized, order: Sequence[int]) -> bool:
+def _checked_order(rows: Sized, order: Sequence[int]) -> list[int]:
     if len(rows) != len(order):
-        warn(
-            f"The step function returned {len(rows)} rows for {len(order)} samples, so they stay "
-            "in the order in which they were loaded, which is not that of the data set. Return one "
-            "row for each sample, or use a loader that takes the samples in order."
+        raise ContractError(
+            f"The step function returned {len(rows)} rows for {len(order)} samples, so they cannot "
+            "be put in the order of the data set. Return one row for each sample, or use a loader "
+            "that takes the samples in order."
         )
-    return len(rows) == len(order)
+    return list(order)
 
 
 def _is_column(item: object, samples: int) -> bool:

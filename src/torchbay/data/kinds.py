@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from typing_extensions import TypeIs
 
-from torchbay.data.comparison import is_indexed_split
+from torchbay.data.comparison import require_one_data_set
 from torchbay.data.dataloaders import is_indexed, is_plain, samples_in_batches
 from torchbay.data.indexed import IndexedSource
 from torchbay.data.position import Position
 from torchbay.data.rng import IsolatedRng, derived_seed
+from torchbay.data.samplers import is_split_already
 from torchbay.data.source import ShardConfig, Source
 from torchbay.data.streams import StreamSource
 from torchbay.errors import ContractError
@@ -26,6 +27,12 @@ def is_loader_function(given: object) -> TypeIs[Callable[..., Any]]:
 
 def require_loader(given: object, subject: str = "The loader is") -> None:
     is_data_set = isinstance(given, Dataset) and not isinstance(given, IterableDataset)
+    if isinstance(given, list | tuple) and given and isinstance(given[0], DataLoader):
+        raise ContractError(
+            f"{subject} a {type(given).__name__} of loaders, but it must give batches. For "
+            "validation, name them, as in {'news': a, 'web': b}. To train on several, join their "
+            "data sets."
+        )
     is_one_batch = isinstance(given, torch.Tensor | Mapping | str)
     if is_data_set or is_one_batch or not isinstance(given, Iterable):
         raise ContractError(
@@ -36,9 +43,12 @@ def require_loader(given: object, subject: str = "The loader is") -> None:
 
 def source_of(loader: Iterable[B], config: ShardConfig) -> Source[B]:
     require_loader(loader)
+    is_split = is_split_already(loader, config)
     if is_indexed(loader) and is_plain(loader) and samples_in_batches(loader):
-        return IndexedSource(loader, config, is_indexed_split(loader, config))
-    return StreamSource(loader, config)
+        if config.peers.world_size > 1 and not is_split:
+            require_one_data_set(loader, config)
+        return IndexedSource(loader, config, is_split)
+    return StreamSource(loader, config, is_split)
 
 
 def source_of_function(make: Callable[[], Iterable[B]], config: ShardConfig) -> Source[B]:
@@ -60,4 +70,4 @@ def source_of_function(make: Callable[[], Iterable[B]], config: ShardConfig) -> 
         is_unused = False
         return first if is_first else made(start.seed, start.epoch)
 
-    return StreamSource(first, config, renew)
+    return StreamSource(first, config, is_split_already(first, config), renew)

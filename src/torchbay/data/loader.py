@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-import copy
+import functools
+import itertools
 import operator
 import sys
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import attrs
 
-from torchbay.core.messages import short_repr
+from torchbay.core.messages import warn
 from torchbay.core.options import flag, whole_number
 from torchbay.data.batches import Mover
 from torchbay.data.kinds import is_loader_function, source_of, source_of_function
-from torchbay.data.position import Position
-from torchbay.data.sharding import BatchWeight, Peers, WeightedBatch, weigh
-from torchbay.data.source import ShardConfig
-from torchbay.errors import ContractError
+from torchbay.data.position import Outline, Position
+from torchbay.data.sharding import Peers, Share, other_thread
+from torchbay.data.source import Reading, ShardConfig
+from torchbay.data.weights import (
+    BatchWeight,
+    LabelCheck,
+    WeightedBatch,
+    require_batch_weight,
+    weigh,
+)
+from torchbay.distributed.collectives import CommonRefusal
+from torchbay.distributed.fillers import Fillers, FillerWeight, Weight
+from torchbay.errors import MisconfigurationException
 
 B = TypeVar("B")
 
@@ -49,18 +60,34 @@ class LoaderContext:
     pinned: bool
     #: Brings a saved position up to date. Any: it holds the loader's own state.
     migrate: Callable[[Mapping[str, Any]], Mapping[str, Any]]
-    #: The loaders in mid-pass, oldest first. Any: their batches are of no concern.
-    open_loaders: list[PreparedLoader[Any]] = attrs.field(factory=list, init=False)
+    fillers: Fillers
+    thread: int = attrs.field(factory=threading.get_ident, init=False)
+    #: For each loader in mid-epoch, the data sets and samplers that it has told that epoch.
+    listeners: dict[object, list[object]] = attrs.field(factory=dict, init=False)
 
-    def is_filler(self) -> bool:
-        """Whether the batch in use, that of the innermost pass, is a repeated one."""
-        return bool(self.open_loaders) and not self.open_loaders[-1].samples
+    @property
+    def rank(self) -> int:
+        return self.peers.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.peers.world_size
+
+    def is_own_thread(self) -> bool:
+        return threading.get_ident() == self.thread
+
+    def all_gather(self, value: B) -> list[B]:
+        """Messages from two threads would pair up with the wrong ones."""
+        if self.world_size > 1 and not self.is_own_thread():
+            raise other_thread()
+        return self.peers.all_gather(value)
 
 
 class PreparedLoader(Generic[B]):
     """What `Worker.prepare_loader` returns. Each pass over it is one epoch.
 
-    Its attributes describe the latest batch. Put it in a checkpoint to resume in mid-epoch.
+    Its attributes describe the current batch, and raise an error if there is none. To read ahead,
+    use `weighted`. Put the loader in a checkpoint to resume in mid-epoch.
     """
 
     def __init__(
@@ -73,49 +100,55 @@ class PreparedLoader(Generic[B]):
         batch_weight: BatchWeight | None,
     ) -> None:
         require_batch_weight(batch_weight)
+        self._context, self._batch_weight = context, batch_weight
         self._config = config = ShardConfig(
-            peers=context.peers,
+            peers=context,
             shard=None if shard is None else flag("shard", shard),
             seed=context.seed,
             accumulate=whole_number("accumulate", accumulate, most=sys.maxsize),
             devices=context.hooks.devices,
             pinned=context.pinned,
-            has_batch_weight=batch_weight is not None,
             # batch_weight is promised the batch on the host.
             prefetch=iter if batch_weight else context.hooks.prefetch,
+            tell_epoch=self._tell_epoch,
+            is_own_thread=context.is_own_thread,
         )
         if is_loader_function(loader):
             self._source = source_of_function(loader, config)
         else:
             self._source = source_of(loader, config)
-        self._context, self._batch_weight = context, batch_weight
-        self._latest: WeightedBatch[Any] = _NO_BATCH  # Any: only its figures are used.
+        self._labels = LabelCheck()
+        self._doubt: str | None = None
+        self._current: Share[B] | None = None
+        self._is_mid_window = False
         self.set_epoch(0)
+
+    def weighted(self) -> Iterator[WeightedBatch[B]]:
+        """A pass that gives each batch with its own figures."""
+        return map(_record, self._pass())
 
     @property
     def weight(self) -> float:
-        """The batch's weight, for `Worker.backward`.
-
-        It makes the gradient a mean over the samples of all ranks in the optimizer step, or over
-        what ``batch_weight`` counts. It is 0 for a batch that is repeated because this rank has
-        none left.
-        """
-        return self._latest.weight
+        """The current batch's `WeightedBatch.weight`."""
+        current = self._current
+        if current is not None and current.doubt is None:
+            return current.weight
+        return _record(self._require_current("weight")).weight
 
     @property
     def samples(self) -> int:
-        """The number of samples in the batch, or 0 for a repeated batch."""
-        return self._latest.samples
+        """The current batch's `WeightedBatch.samples`."""
+        return self._require_current("samples").samples
 
     @property
     def should_step(self) -> bool:
-        """Whether the optimizer should step after this batch."""
-        return self._latest.ends_window
+        """The current batch's `WeightedBatch.should_step`."""
+        return self._require_current("should_step").ends_window
 
     @property
     def indices(self) -> Sequence[object] | None:
-        """The batch's indices in the data set; ``None`` for a stream, a list or a subclass."""
-        return self._latest.indices
+        """The current batch's `WeightedBatch.indices`."""
+        return self._require_current("indices").indices
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass start that epoch. Otherwise epochs count up from 0."""
@@ -123,7 +156,7 @@ class PreparedLoader(Generic[B]):
         self._go_to(Position(epoch=epoch, ranks=config.peers.world_size, seed=config.seed))
 
     def __iter__(self) -> Iterator[B]:
-        return map(_BATCH, weighted_batches(self))
+        return map(_BATCH, self._pass())
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch."""
@@ -141,48 +174,95 @@ class PreparedLoader(Generic[B]):
         start, source = self._start, self._source
         if not self._is_open and (start.done or start.snapshots):  # Loaded, and not read since.
             return start.as_state()
-        is_mid_window = not self._latest.ends_window
         return attrs.evolve(
             start,
             done=self._done,
             ranks=self._config.peers.world_size,
             is_split=source.is_split,
-            outline=source.outline,
-            snapshots=source.snapshots(self._done, is_mid_window=is_mid_window),
+            outline=source.outline() if self._done else Outline(),
+            snapshots=source.snapshots(self._done, is_mid_window=self._is_mid_window),
         ).as_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass resume from that state. That pass warns if the data has changed."""
+        """Make the next pass resume there, or start that epoch again if the data has changed."""
         self._go_to(Position.of_state(self._context.migrate(state), self._config.seed))
 
     def _go_to(self, start: Position) -> None:
         self._start, self._done, self._is_open = start, start.done, False
 
-    def _open(self) -> Iterator[WeightedBatch[B]]:
+    def _require_current(self, name: str) -> Share[B]:
+        if self._current is None:
+            raise MisconfigurationException(
+                f"loader.{name} describes the current batch, but no pass is under way. To read "
+                f"ahead or to use batches again, go over loader.weighted() and use each.{name}."
+            )
+        return self._current
+
+    def _tell_epoch(self, epoch: int, listeners: Iterable[object]) -> None:
+        """A data set that another loader is in the middle of keeps that loader's epoch."""
+        held = self._context.listeners
+        others = {id(each) for owner in held if owner is not self for each in held[owner]}
+        own = [each for each in listeners if id(each) not in others]
+        for each in own:
+            if set_epoch := getattr(each, "set_epoch", None):
+                set_epoch(epoch)
+        if self in held:
+            held[self] = own
+
+    def _open(self) -> Iterator[Share[B]]:
         if self._is_open:  # The last pass was broken off.
             self.set_epoch(self._start.epoch + 1)
         self._context.diverge()
-        source, peers = self._source, self._config.peers
-        reading = source.read(self._start)
+        reading = self._source.read(self._start)
+        if self._start.done and (change := self._change_found_in(reading)):
+            saved = self._start
+            self.set_epoch(saved.epoch)
+            reading = self._source.read(attrs.evolve(self._start, is_repeated=True))
+            if self._config.peers.rank == 0:
+                warn(
+                    f"The checkpoint is {saved.done} samples into epoch {saved.epoch}, "
+                    f"but the loader has changed: {change}. That epoch starts again, so that no "
+                    "sample is left out."
+                )
         self._done, self._is_open = reading.skipped, True
-        if reading.wanted and peers.rank == 0:
-            attrs.evolve(self._start, done=reading.wanted).check(
-                source.outline,
-                reached=reading.skipped,
-                is_split=bool(source.is_split),
-                ranks=peers.world_size,
-            )
         return reading.batches
 
-    def _pass(self) -> Generator[WeightedBatch[B], None, None]:
+    def _change_found_in(self, reading: Reading[B]) -> str | None:
+        peers, source = self._config.peers, self._source
+        own = self._start.change_to(
+            source.outline(), is_split=source.is_split, ranks=peers.world_size
+        )
+        if own is None and reading.skipped < reading.wanted:
+            own = f"it now ends after {reading.skipped} samples"
+        return next(filter(None, peers.all_gather(own)), None)
+
+    def _checked(self, each: Share[B], *, is_strict: bool) -> Share[B]:
+        each.doubt = self._doubt = self._doubt or each.doubt or self._labels.doubt(each.batch)
+        if each.doubt and is_strict:
+            is_common = self._config.peers.world_size == 1
+            raise (CommonRefusal if is_common else MisconfigurationException)(each.doubt)
+        return each
+
+    def _pass(
+        self, *, is_strict: bool = False, holds_epoch: bool = False
+    ) -> Generator[Share[B], None, None]:
         context, config = self._context, self._config
         move, mark, mark_step = context.move, context.hooks.mark, context.mark_step
-        batches = weigh(self._open(), config.peers, config.accumulate, self._batch_weight)
-        context.open_loaders.append(self)
+        is_shared, fillers, count = config.peers.world_size > 1, context.fillers.latest, 0
+        context.listeners.setdefault(self, [])
         try:
-            for each in batches:
-                self._latest = each
+            batches = self._open()
+            if self._batch_weight is None and (is_strict or is_shared or config.accumulate > 1):
+                batches = map(functools.partial(self._checked, is_strict=is_strict), batches)
+            else:  # The weight is given, or is 1 whatever the batch holds.
+                batches = itertools.chain(map(_beyond_doubt, itertools.islice(batches, 1)), batches)
+            for each in weigh(batches, config.peers, config.accumulate, self._batch_weight):
+                self._current, self._is_mid_window = each, not each.ends_window
                 self._done += each.global_samples
+                count += 1
+                if is_shared:
+                    fillers[self] = not each.samples
+                    each.weight = Weight(each.weight) if each.samples else FillerWeight()
                 # Before the batch, so that a resumed run has as many cuts: each one reseeds XLA.
                 if mark_step:
                     mark_step()
@@ -190,28 +270,52 @@ class PreparedLoader(Generic[B]):
                 if mark:
                     mark(each.batch)
                 yield each
+            count = 0
             if mark_step:
                 mark_step()
         finally:
-            context.open_loaders.remove(self)
-            self._latest = copy.copy(self._latest)
-            self._latest.batch = None  # It holds device memory.
+            fillers.pop(self, None)
+            if not holds_epoch:
+                context.listeners.pop(self, None)
+            if count != 1:  # After `next(iter(loader))`, only that batch can be meant.
+                self._current = None
         self.set_epoch(self._start.epoch + 1)
 
 
 _BATCH = operator.attrgetter("batch")
-_NO_BATCH = WeightedBatch(None, 0)
-_NO_BATCH.weight = 1.0
 
 
-def weighted_batches(loader: PreparedLoader[B]) -> Generator[WeightedBatch[B], None, None]:
-    """A pass over the loader that gives each batch with its figures. The Trainer uses this."""
-    return loader._pass()  # noqa: SLF001 - of this module, and kept out of the public API
+def _record(each: Share[B]) -> WeightedBatch[B]:
+    figures = each.samples, each.ends_window, each.indices, each.weight, each.doubt
+    return WeightedBatch(each.batch, *figures)
 
 
-def require_batch_weight(given: object) -> None:
-    if given is not None and not callable(given):
-        raise ContractError(
-            f"batch_weight={short_repr(given)}: this must be a function of the batch, as in "
-            "lambda batch: batch['attention_mask'].sum()."
-        )
+def _beyond_doubt(each: Share[B]) -> Share[B]:
+    each.doubt = None
+    return each
+
+
+# The Trainer uses these, which are kept out of the public API.
+
+
+def shares(
+    loader: PreparedLoader[B], *, takes_means: bool, holds_epoch: bool = False
+) -> Generator[Share[B], None, None]:
+    """A pass, with each batch's figures.
+
+    With `takes_means`, a batch whose weight is in doubt is refused. With `holds_epoch`, no other
+    loader tells this one's data set an epoch, even after the pass.
+    """
+    return loader._pass(is_strict=takes_means, holds_epoch=holds_epoch)  # noqa: SLF001
+
+
+def look_ahead(loader: PreparedLoader[B]) -> None:
+    """Open the next pass now, so that the ranks compare its first batches."""
+    loader._source.look_ahead(loader._start)  # noqa: SLF001
+
+
+def outline_of(loader: PreparedLoader[B]) -> Outline:
+    """Of the pass that was last opened, as far as that is the same on any number of ranks."""
+    found = loader._source.outline()  # noqa: SLF001
+    is_split = loader._source.is_split  # noqa: SLF001
+    return attrs.evolve(found, digest=None) if is_split and found.content else found

@@ -7,8 +7,6 @@ from typing import Any
 
 import attrs
 
-from torchbay.core.messages import warn
-
 _VERSION = 3
 
 
@@ -22,13 +20,25 @@ class Outline:
     digest: str | None = None
     #: The samples that the digest covers.
     covered: int = 0
+    #: A digest of a few samples or batches from all over the data.
+    content: str | None = None
+
+    def change_to(self, new: Outline) -> str | None:
+        """How the data has changed, as far as that shows."""
+        if None not in (self.length, new.length) and self.length != new.length:
+            return f"it had {self.length} samples, and now has {new.length}"
+        if self.covered != new.covered:
+            return None  # A batch of another size has another digest, whatever it holds.
+        pairs = ((self.digest, new.digest), (self.content, new.content))
+        is_changed = any(before and now and before != now for before, now in pairs)
+        return "its samples or their order are different" if is_changed else None
 
 
 @attrs.frozen
 class Snapshot:
     """The state of a loader that has ``state_dict``, on one rank."""
 
-    # Any, twice: a state holds whatever its owner put there.
+    # Any, here and below: a state holds whatever its owner put there.
     state: Any
     #: The samples that all ranks had had. 0 is between epochs.
     done: int = 0
@@ -37,6 +47,10 @@ class Snapshot:
     #: Whether it drew only for its first batch, as one that shuffles and does not augment.
     drew_at_start_only: bool = False
     is_exhausted: bool = False
+    #: A digest of the batch that came next. A state that leads to another is incomplete.
+    following: str | None = None
+    #: The loader's state as the epoch began, unless that was its first.
+    opening: Any = None
 
 
 @attrs.frozen
@@ -61,15 +75,18 @@ class Position:
     seed: int
     #: Whether each rank had data of its own; ``None`` if that was not known.
     is_split: bool | None = None
-    #: Rank 0's.
+    #: This rank's.
     outline: Outline = Outline()
     #: One for each rank if the data is split, else one for all. Most loaders have none.
     snapshots: tuple[Snapshot, ...] = ()
     method: Method = Method()
+    #: Whether this epoch starts again, because its data has changed. It is never saved as such.
+    is_repeated: bool = False
 
     # Any, in both: this is what a checkpoint holds.
     def as_state(self) -> dict[str, Any]:
-        return attrs.asdict(self, recurse=False) | {
+        saved = attrs.filters.exclude("is_repeated")
+        return attrs.asdict(self, recurse=False, filter=saved) | {
             "version": _VERSION,
             "method": attrs.asdict(self.method),
             "outline": attrs.asdict(self.outline),
@@ -89,27 +106,10 @@ class Position:
             method=Method(**state["method"]),
         )
 
-    def check(self, found: Outline, *, reached: int, is_split: bool, ranks: int) -> None:
-        """Warn unless skipping `reached` samples has skipped just those that were trained on."""
-        saved = self.outline
+    def change_to(self, found: Outline, *, is_split: bool, ranks: int) -> str | None:
+        """Why skipping `done` samples would not skip just those that were trained on."""
         if ranks != self.ranks and (is_split or self.is_split):
-            problem = f"it was split among {self.ranks} rank(s), and now among {ranks}"
-        elif ranks > 1 and self.is_split not in (None, is_split):
-            problem = "torchbay split it in one run, but each rank had its own shard in the other"
-        elif None not in (saved.length, found.length) and saved.length != found.length:
-            problem = f"it had {saved.length} samples, and now has {found.length}"
-        elif reached < self.done:
-            problem = f"it now ends after {reached} samples"
-        elif reached > self.done:
-            problem = f"its batch sizes have changed, so {reached} samples are skipped"
-        elif saved.digest and found.digest not in (None, saved.digest):
-            if saved.covered != found.covered:
-                return  # A batch of another size has another digest, whatever the order.
-            problem = "its first samples are different"
-        else:
-            return
-        warn(
-            f"The checkpoint is {self.done} samples into epoch {self.epoch}, but the loader has "
-            f"changed: {problem}. In this epoch some samples may be left out and others repeated. "
-            "To avoid that, resume with the loader as it was, or from the end of an epoch."
-        )
+            return f"it was split among {self.ranks} rank(s), and now among {ranks}"
+        if ranks > 1 and self.is_split not in (None, is_split):
+            return "torchbay split it in one run, but each rank had its own shard in the other"
+        return self.outline.change_to(found)

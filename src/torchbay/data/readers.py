@@ -1,9 +1,11 @@
 """One pass over an iterable, as its author wrote it, with random numbers of its own."""
 
 import collections
+import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -11,7 +13,6 @@ from torch.utils.data import DataLoader, default_collate
 
 from torchbay.core.messages import warn
 from torchbay.data.batches import DEEPEST, clone, count_samples, is_many
-from torchbay.data.buffers import safe_to_hold
 from torchbay.data.dataloaders import (
     AnyDataLoader,
     Collated,
@@ -24,6 +25,7 @@ from torchbay.data.dataloaders import (
     keeping_workers,
     length_of,
     seed_workers,
+    with_inner_datasets,
     yields_what_it_collates,
 )
 from torchbay.data.position import Position, Snapshot
@@ -31,13 +33,14 @@ from torchbay.data.rng import IsolatedRng, host_state, set_host_state
 from torchbay.data.samplers import (
     generators_of,
     rank_samplers,
-    tell_epoch,
     tell_loader_epoch,
     with_inner_samplers,
 )
-from torchbay.data.sharding import Indices, WeightedBatch
+from torchbay.data.sharding import Indices, Share
 from torchbay.data.source import ShardConfig
+from torchbay.data.weights import miscount
 from torchbay.distributed.digests import digest
+from torchbay.distributed.trees import parts
 
 B = TypeVar("B")
 
@@ -59,15 +62,13 @@ class Reader(Generic[B]):
             self._loader = self._copy(loader)
         self.has_state = has_state(loader)
         self.is_exhausted = False
-        self._rng: IsolatedRng | None = None
+        #: The state that the loader had before it first went on from mid-epoch.
+        self.initial: Snapshot | None = None
+        self.rng: IsolatedRng | None = None
         self._rng_after_first: str | None = None
         self._is_at_first_batch = False
-        self._peeked: collections.deque[WeightedBatch[B]] = collections.deque()
-        self._batches: Iterator[WeightedBatch[B]] = iter(())
-
-    @property
-    def has_started(self) -> bool:
-        return self._rng is not None
+        self._peeked: collections.deque[Share[B]] = collections.deque()
+        self._batches: Iterator[Share[B]] = iter(())
 
     @property
     def is_unsettled(self) -> bool:
@@ -84,13 +85,15 @@ class Reader(Generic[B]):
         self._peeked.clear()
         self.is_exhausted = False
         if type(loader) in (list, tuple):
-            self._batches = map(WeightedBatch, loader, map(count_samples, loader))
+            self._batches = map(Share, loader, map(count_samples, loader))
+            for first in self.peek(1):
+                first.doubt = miscount(first.batch, first.samples, None)
             return
         if self._plain is not None:
-            tell_loader_epoch(start.epoch, self._plain)
+            tell_loader_epoch(start.epoch, self._plain, self._config)
             self._loader = loader = keeping_workers(self._copy(self._plain), loader)
         seed = self._config.epoch_seed(start.seed, start.epoch)
-        self._rng = rng = IsolatedRng(seed, generators_of(self._samplers))
+        self.rng = rng = IsolatedRng(seed, generators_of(self._samplers))
         with rng:
             if snapshot is not None and not snapshot.done:
                 loader.load_state_dict(copy.deepcopy(snapshot.state))
@@ -98,37 +101,37 @@ class Reader(Generic[B]):
                 rng.reseed()
         if self._plain is None:
             dataset = loader.dataset if isinstance(loader, DataLoader) else None
-            tell_epoch(start.epoch, *self._samplers, loader, dataset)
+            listeners = [*self._samplers, loader, *with_inner_datasets(dataset)]
+            self._config.tell_epoch(start.epoch, listeners)
         if isinstance(loader, DataLoader):
             seed_workers(loader, start.seed, start.epoch, worker_rank)
-        config = self._config
-        self._batches = safe_to_hold(
-            self._read(rng, snapshot, counts_collated=not start.method.counts_rows),
-            config.accumulate * config.devices * config.peers.world_size,
-        )
+        if self.has_state and start.done and self.initial is None:
+            # torchdata starts the pass when it is asked for its state.
+            with IsolatedRng(seed, generators_of(self._samplers)) if snapshot else rng:
+                self.initial = Snapshot(copy.deepcopy(loader.state_dict()))
+        self._batches = self._read(rng, snapshot, counts_collated=not start.method.counts_rows)
 
-    def peek(self, count: int) -> list[WeightedBatch[B]]:
+    def peek(self, count: int) -> list[Share[B]]:
         """The next batches, which stay to be taken."""
-        while len(self._peeked) < count and (each := next(self._batches, None)) is not None:
-            # The loader may refill these very tensors for the batch after.
-            each.batch = clone(each.batch) if count > 1 else each.batch
-            self._peeked.append(each)
+        with contextlib.suppress(ReferenceError):  # The pass has been dropped.
+            while len(self._peeked) < count and (each := next(self._batches, None)) is not None:
+                self._peeked.append(each)
         return list(self._peeked)[:count]
 
-    def __iter__(self) -> Iterator[WeightedBatch[B]]:
-        def peeked() -> Iterator[WeightedBatch[B]]:
-            while self._peeked:
-                yield self._peeked.popleft()
-
-        return itertools.chain(peeked(), self._batches)
+    def __iter__(self) -> Iterator[Share[B]]:
+        peeked, batches = self._peeked, self._batches
+        if not self.has_state:
+            return itertools.chain([peeked.popleft() for _ in range(len(peeked))], batches)
+        # A snapshot peeks in mid-pass.
+        return iter(lambda: peeked.popleft() if peeked else next(batches, None), None)
 
     def close(self) -> None:
-        """Let go of the pass, and so of any loader workers."""
-        self._batches = iter(())
+        """Let go of the pass, and so of any loader workers, once its batches are dropped."""
+        self._batches = weakref.proxy(self._batches) if self.has_state else iter(())
 
     def snapshot(self, done: int) -> Snapshot | None:
         """The loader's state now; ``None`` if a checkpoint could not hold it."""
-        with self._rng or IsolatedRng(0):
+        with self.rng or IsolatedRng(0):
             state, rng = self._loader.state_dict(), host_state()
         if not _is_plain_data(state):
             warn(
@@ -148,8 +151,7 @@ class Reader(Generic[B]):
         self._samplers = with_inner_samplers(
             sampler, changes.get("batch_sampler", loader.batch_sampler)
         )
-        is_pinned = loader.pin_memory or self._config.pinned
-        if yields_what_it_collates(loader) and (is_pinned or loader.batch_sampler is not None):
+        if yields_what_it_collates(loader):
             changes |= collating(loader, self._config)
         if is_indexed(loader) and is_plain(loader) and isinstance(sampler, Iterable):
             self._sampler, changes["sampler"] = sampler, self._relay
@@ -157,7 +159,7 @@ class Reader(Generic[B]):
 
     def _read(
         self, rng: IsolatedRng, snapshot: Snapshot | None, *, counts_collated: bool
-    ) -> Iterator[WeightedBatch[B]]:
+    ) -> Iterator[Share[B]]:
         resumed = snapshot if snapshot is not None and snapshot.done else None
         with rng:
             if resumed is not None:
@@ -174,18 +176,22 @@ class Reader(Generic[B]):
                 batch = next(batches)
                 self._is_at_first_batch = is_first and resumed is None
                 if is_first:
-                    is_first = False
-                    self._after_first(batch, resumed)
+                    self._note_first_numbers(resumed)
             except StopIteration:
                 self.is_exhausted = True
                 return
             finally:
                 swap()
-            samples = None
             if type(batch) is Collated:
-                batch, samples = batch.batch, batch.samples if counts_collated else None
-            samples = count_samples(batch) if samples is None else samples
-            yield WeightedBatch(batch, samples, drawn and _indices_of(drawn(), samples))
+                batch, counted = batch.batch, batch.samples if counts_collated else None
+            else:  # The loader may refill it for the batch after, or give it again.
+                batch, counted = clone(batch), None
+            samples = count_samples(batch) if counted is None else counted
+            each = Share(batch, samples, drawn and _indices_of(drawn(), samples))
+            if is_first and counted is None and resumed is None and counts_collated and not drawn:
+                each.doubt = miscount(batch, samples, _batch_size(self._loader))
+            is_first = False
+            yield each
 
     def _draw_indices(self) -> Callable[[], object] | None:
         """A function that gives the index of each batch in turn, where we can know it."""
@@ -195,11 +201,9 @@ class Reader(Generic[B]):
         self._relay.items = to_load
         return to_yield.__next__
 
-    def _after_first(self, batch: object, resumed: Snapshot | None) -> None:
+    def _note_first_numbers(self, resumed: Snapshot | None) -> None:
         if resumed is None:
             self._rng_after_first = digest(host_state()) if self.has_state else None
-            if not self._config.has_batch_weight:
-                _warn_if_miscounted(self._loader, batch)
         elif resumed.rng and resumed.drew_at_start_only:
             self._rng_after_first = digest(resumed.rng)
 
@@ -211,22 +215,17 @@ def _indices_of(index: object, samples: int) -> Indices:
     return list(many) if len(many) == samples else [index] * samples
 
 
-def _warn_if_miscounted(loader: object, first: object) -> None:
-    """A subclass's batches are counted by their first tensor, which may not have a row for each."""
-    if not isinstance(loader, DataLoader) or type(first) is Collated or not loader.batch_size:
-        return
-    expected = min(loader.batch_size, length_of(loader.dataset) or loader.batch_size)
-    if loader.collate_fn is not default_collate and (found := count_samples(first)) != expected:
-        warn(
-            f"The {type(loader).__name__} has batch_size={loader.batch_size}, but its first batch "
-            f"counts as {found} samples, by the length of its first tensor. If that is wrong, "
-            "pass a batch_weight that gives the right number."
-        )
+def _batch_size(loader: object) -> int | None:
+    """That of the first batch, for a subclass whose collate function may lay it out in any way."""
+    if not isinstance(loader, DataLoader) or loader.collate_fn is default_collate:
+        return None
+    return loader.batch_size and min(
+        loader.batch_size, length_of(loader.dataset) or loader.batch_size
+    )
 
 
 def _is_plain_data(value: object, depth: int = 1) -> bool:
-    if isinstance(value, Mapping) and type(value) in (dict, collections.OrderedDict):
-        value = [*value.keys(), *value.values()]
-    if isinstance(value, list | tuple) and type(value) in (list, tuple):
-        return depth < DEEPEST and all(_is_plain_data(each, depth + 1) for each in value)
-    return type(value) in (torch.Tensor, str, bytes, int, float, bool, type(None))
+    if type(value) not in (dict, collections.OrderedDict, list, tuple):
+        return type(value) in (torch.Tensor, str, bytes, int, float, bool, type(None))
+    held = itertools.chain.from_iterable(parts(value) or ())
+    return depth < DEEPEST and all(_is_plain_data(each, depth + 1) for each in held)

@@ -7,23 +7,28 @@ from typing import Any
 
 import attrs
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from torchbay.core.messages import package_of
-from torchbay.data.dataloaders import AnyDataLoader, index_sampler_name, length_of
-from torchbay.data.position import Outline, Position
+from torchbay.data.dataloaders import (
+    AnyDataLoader,
+    index_sampler_name,
+    length_of,
+    with_inner_datasets,
+)
+from torchbay.data.position import Position
 from torchbay.data.rng import IsolatedRng, with_isolated_rng
 from torchbay.data.sharding import (
     Indices,
     Peers,
-    WeightedBatch,
+    Share,
     chunks,
+    other_thread,
     round_robin,
     sync_batch_counts,
     take,
 )
 from torchbay.data.source import ShardConfig
-from torchbay.distributed.digests import digest
 from torchbay.errors import MisconfigurationException
 
 BATCHES_DRAWN_AT_ONCE = 256
@@ -36,8 +41,9 @@ class EpochIndices:
     past: list[Indices]
     #: The samples that all ranks had before the position.
     done: int
-    remaining: Iterator[WeightedBatch[Indices]]
-    outline: Outline
+    remaining: Iterator[Share[Indices]]
+    #: The epoch's first indices.
+    head: Indices
     #: The ranks that have no batch at all. Another rank's indices may mean nothing to them.
     idle_ranks: frozenset[int] = frozenset()
 
@@ -59,9 +65,10 @@ class IndexBatches:
 
     def from_position(self, start: Position) -> EpochIndices:
         peers, batches = self._config.peers, self._batches(start)
+        if peers.world_size > 1 and not self._config.is_own_thread():
+            batches = self._drawn_twice(batches, start)
         first = list(take(batches, _INDICES_IN_OUTLINE, len))
         head = list(itertools.islice(itertools.chain(*first), _INDICES_IN_OUTLINE))
-        outline = Outline(length_of(self._loader.dataset), digest(head), len(head))
         batches = itertools.chain(first, batches)
         if self._is_split:
             own = sync_batch_counts(_counted(batches), peers, BATCHES_DRAWN_AT_ONCE)
@@ -70,13 +77,19 @@ class IndexBatches:
             own = itertools.chain(opening, own)
             steps = list(take(own, start.done, lambda each: each.global_samples))
             done = sum(each.global_samples for each in steps)
-            return EpochIndices([each.batch for each in steps], done, own, outline, frozenset(idle))
+            return EpochIndices([each.batch for each in steps], done, own, head, frozenset(idle))
         past = list(take(batches, start.done, len))
         done = sum(map(len, past))
         if done > start.done:  # After a change of batch size, a run can resume inside a batch.
             batches, done = itertools.chain([past.pop()[start.done - done :]], batches), start.done
         own = round_robin(_counted(batches), peers.rank, peers.world_size)
-        return EpochIndices(past[peers.rank :: peers.world_size], done, own, outline)
+        return EpochIndices(past[peers.rank :: peers.world_size], done, own, head)
+
+    def _drawn_twice(self, batches: Iterator[Indices], start: Position) -> Iterator[Indices]:
+        """The worker's own thread may take some of the random numbers that the sampler needs."""
+        if self._own_steps() is None or (drawn := list(batches)) != list(self._batches(start)):
+            raise other_thread()
+        return iter(drawn)
 
     # Any: a batch sampler is whatever yields lists of indices.
     def _own_sampler(self) -> Any:
@@ -93,7 +106,7 @@ class IndexBatches:
         return batches // self._group if self._drops_last else -(-batches // self._group)
 
     def _batches(self, start: Position) -> Iterator[Indices]:
-        tell_loader_epoch(start.epoch, self._loader)
+        tell_loader_epoch(start.epoch, self._loader, self._config)
         self._sampler = self._own_sampler()
         samplers = with_inner_samplers(self._sampler)
         rng = IsolatedRng(self._config.epoch_seed(start.seed, start.epoch), generators_of(samplers))
@@ -123,6 +136,26 @@ def distributed_sampler(loader: AnyDataLoader, peers: Peers) -> DistributedSampl
     return None
 
 
+def is_split_already(loader: object, config: ShardConfig) -> bool:
+    """Whether each rank has its own part of the data. Every rank must call this."""
+    peers = config.peers
+    if (
+        not isinstance(loader, DataLoader)
+        or (sampler := distributed_sampler(loader, peers)) is None
+    ):
+        return config.shard is False and peers.world_size > 1
+    if config.shard is not False and not rank_samplers(loader, peers):
+        lengths, whole = peers.all_gather(length_of(sampler)), length_of(sampler.dataset)
+        if None in lengths or sum(filter(None, lengths)) > (whole or 0):
+            raise MisconfigurationException(
+                f"The loader's {type(sampler).__name__} gives the ranks {lengths} of {whole} "
+                "samples, and torchbay cannot tell which of them only pad the shards. Use torch's "
+                "own DistributedSampler and BatchSampler, or neither. If every index is meant to "
+                "count, pass shard=False."
+            )
+    return True
+
+
 def rank_samplers(loader: AnyDataLoader, peers: Peers) -> dict[str, object]:
     """What to replace, so that a ``DistributedSampler`` gives this rank's indices once."""
     if (split := distributed_sampler(loader, peers)) is None:
@@ -130,7 +163,7 @@ def rank_samplers(loader: AnyDataLoader, peers: Peers) -> dict[str, object]:
     name = index_sampler_name(loader)
     outer = getattr(loader, name)
     is_known = isinstance(outer, BatchSampler) and package_of(type(outer)) in ("torch", "torchdata")
-    if type(split) is DistributedSampler and (is_known or outer is split):
+    if type(split).__iter__ is DistributedSampler.__iter__ and (is_known or outer is split):
         own = _Unpadded(split, peers.rank)
         if outer is split:
             return {name: own}
@@ -156,16 +189,10 @@ def generators_of(samplers: Iterable[object]) -> list[torch.Generator]:
     return [each for each in owned if isinstance(each, torch.Generator)]
 
 
-def tell_epoch(epoch: int, *listeners: object) -> None:
-    for listener in listeners:
-        if set_epoch := getattr(listener, "set_epoch", None):
-            set_epoch(epoch)
-
-
-def tell_loader_epoch(epoch: int, loader: AnyDataLoader) -> None:
+def tell_loader_epoch(epoch: int, loader: AnyDataLoader, config: ShardConfig) -> None:
     """Tell the loader and its parts. A subclass may then change them, so copy them afterwards."""
     samplers = with_inner_samplers(getattr(loader, index_sampler_name(loader)))
-    tell_epoch(epoch, loader.dataset, *samplers, loader)
+    config.tell_epoch(epoch, [*with_inner_datasets(loader.dataset), *samplers, loader])
 
 
 def _copied(batches: Iterable[Iterable[object]]) -> Iterator[Indices]:
@@ -173,8 +200,8 @@ def _copied(batches: Iterable[Iterable[object]]) -> Iterator[Indices]:
     yield from map(list, batches)
 
 
-def _counted(batches: Iterable[Indices]) -> Iterator[WeightedBatch[Indices]]:
-    return (WeightedBatch(each, len(each), each) for each in batches)
+def _counted(batches: Iterable[Indices]) -> Iterator[Share[Indices]]:
+    return (Share(each, len(each), each) for each in batches)
 
 
 class _Unpadded:

@@ -7,7 +7,7 @@ import attrs
 
 from torchbay.data.position import Outline, Position, Snapshot
 from torchbay.data.rng import derived_seed
-from torchbay.data.sharding import Peers, WeightedBatch
+from torchbay.data.sharding import Peers, Share
 
 B = TypeVar("B")
 
@@ -15,16 +15,19 @@ B = TypeVar("B")
 @attrs.frozen(kw_only=True)
 class ShardConfig:
     peers: Peers
-    #: Whether we split the data. ``None`` leaves that to a comparison among the ranks.
-    shard: bool | None = None
-    seed: int = 0
-    accumulate: int = 1
+    #: Whether we split the data. With ``None`` we do, once the ranks have found it to be the same.
+    shard: bool | None
+    seed: int
+    accumulate: int
     #: The devices that this rank feeds; as many batches are joined into one.
-    devices: int = 1
-    pinned: bool = False
-    has_batch_weight: bool = False
+    devices: int
+    pinned: bool
     #: As in `LoaderHooks`. Any: batches pass through unchanged.
-    prefetch: Callable[[Iterable[Any]], Iterable[Any]] = iter
+    prefetch: Callable[[Iterable[Any]], Iterable[Any]]
+    #: Calls ``set_epoch`` on those of the objects that have it.
+    tell_epoch: Callable[[int, Iterable[object]], None]
+    #: Whether the caller is the worker's own thread.
+    is_own_thread: Callable[[], bool]
 
     def epoch_seed(self, seed: int, epoch: int) -> int:
         """Ranks share it unless told otherwise: they may each take a part of one shuffled order."""
@@ -40,22 +43,24 @@ class Reading(Generic[B]):
     wanted: int
     #: Those that they have skipped. It differs if the data has changed.
     skipped: int
-    batches: Iterator[WeightedBatch[B]]
+    batches: Iterator[Share[B]]
 
 
 class Source(Protocol[B]):
     @property
-    def is_split(self) -> bool | None:
-        """Whether each rank has data of its own; ``None`` until the ranks have compared."""
-
-    @property
-    def outline(self) -> Outline:
-        """That of the epoch that was last read."""
+    def is_split(self) -> bool:
+        """Whether each rank has data of its own."""
 
     def steps(self) -> int | None:
         """The batches that each rank gets in an epoch, if that is known."""
 
+    def look_ahead(self, start: Position) -> None:
+        """Find out now what reading from `start` would show at its beginning."""
+
     def read(self, start: Position) -> Reading[B]: ...
+
+    def outline(self) -> Outline:
+        """That of the epoch that was last read or looked at."""
 
     def snapshots(self, done: int, *, is_mid_window: bool) -> tuple[Snapshot, ...]:
         """For a `Position` after `done` samples. Every rank must call it."""

@@ -1,28 +1,28 @@
 """Any loader whose batches have to be read to be counted: streams, lists and subclasses."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
+import attrs
 from torch.utils.data import DataLoader
 
-from torchbay.core.messages import warn
-from torchbay.data.batches import count_samples
-from torchbay.data.comparison import BATCHES_COMPARED, REMEDY, are_alike, is_indexed_split
-from torchbay.data.dataloaders import is_indexed, length_of, yields_what_it_collates
+from torchbay.data.batches import clone, count_samples
+from torchbay.data.comparison import BATCHES_COMPARED, compared_now_and_then, require_alike
+from torchbay.data.dataloaders import is_indexed, length_of
 from torchbay.data.indexed import IndexedSource
 from torchbay.data.joining import join_batches
 from torchbay.data.position import Outline, Position, Snapshot
 from torchbay.data.readers import Reader
 from torchbay.data.sharding import (
-    WeightedBatch,
+    Share,
     chunks,
     round_robin,
     sync_batch_counts,
-    take,
 )
 from torchbay.data.source import Reading, ShardConfig
 from torchbay.distributed.digests import digest
+from torchbay.errors import CheckpointError
 
 B = TypeVar("B")
 
@@ -34,79 +34,136 @@ class StreamSource(Generic[B]):
         self,
         loader: Iterable[B],
         config: ShardConfig,
+        is_split: bool,
         renew: Callable[[Position], Iterable[B]] | None = None,
     ) -> None:
         """`renew` gives the loader for each epoch, if one pass uses it up."""
-        self._loader, self._config, self._renew = loader, config, renew
+        self._loader, self._config, self.is_split, self._renew = loader, config, is_split, renew
         self._reader = Reader(loader, config)
-        self.is_split = _is_split_without_reading(loader, config)
+        self._list = (
+            loader if type(loader) in (list, tuple) and isinstance(loader, Sequence) else None
+        )
+        self._is_shared = config.peers.world_size > 1 and not is_split
+        self._is_unverified = self._is_shared and config.shard is None
         self._steps = self._count_steps()
-        self.outline = Outline()
-        #: The latest state of the loader from which the pass can be resumed.
+        self._outline = Outline()
+        #: The loader's state as the epoch began, and the latest from which it can be resumed.
+        self._opening: Snapshot | None = None
         self._snapshot: Snapshot | None = None
-        self._has_compared = False
-        self._list_length = 0
+        #: Where the reader has been opened, and not read on from yet.
+        self._looked_at: Position | None = None
+        self._has_read = False
+        if self._list is not None and self._is_unverified:
+            ends = [*self._list[:BATCHES_COMPARED], *self._list[-1:]]
+            require_alike(ends, config.peers, len(self._list))
+            self._is_unverified = False
 
     def steps(self) -> int | None:
         return self._steps
 
-    def read(self, start: Position) -> Reading[B]:
-        config, peers = self._config, self._config.peers
-        if (
-            start.method.draws_indices
-            and is_indexed(self._loader)
-            and self._loader.batch_sampler is not None
-        ):
-            return IndexedSource[B](self._loader, config, bool(self.is_split)).read(start)
-        saved = self._saved_snapshot(start)
-        self._snapshot = saved or self._between_epochs()
-        if self._renew is not None:
-            self._reader = Reader(self._renew(start), config)
-        # Loader workers get the same seeds on all ranks, or they would not give one stream.
-        has_own_seeds = config.shard is False or (
-            start.method.reads_on_each_rank and config.shard is None
-        )
-        has_own_seeds = bool(self.is_split) if is_indexed(self._loader) else has_own_seeds
-        self._reader.open(start, saved, worker_rank=peers.rank if has_own_seeds else 0)
-        skipped = saved.done if saved else 0
-        if skipped:
-            self.outline = start.outline
-        else:
-            self._compare()
-            self.outline = self._outline_now()
+    def outline(self) -> Outline:
+        if (batches := self._list) is None or self._outline.content:
+            return self._outline
+        spread = batches[:: max(1, len(batches) // BATCHES_COMPARED)]
+        content, length = digest(spread, reads_devices=False), sum(map(count_samples, batches))
+        self._outline = attrs.evolve(self._outline, length=length, content=content)
+        return self._outline
 
-        wanted = start.done
-        if (
-            start.method.reads_on_each_rank
-            and start.is_split is None
-            and self._was_read_by_every_rank(start)
-        ):
+    def look_ahead(self, start: Position) -> None:
+        if self._looked_at is not None and not start.snapshots and self._looked_at == start:
+            return
+        saved = self._saved_snapshot(start)
+        if saved and saved.done and self._resumes_from(start, saved):
+            self._opening = None if saved.opening is None else Snapshot(saved.opening)
+            self._snapshot, self._outline = saved, attrs.evolve(start.outline, length=self._length)
+        else:
+            if saved and saved.done:
+                saved = self._reader.initial if saved.opening is None else Snapshot(saved.opening)
+            self._snapshot = self._opening = saved or self._between_epochs()
+            self._open(start, saved)
+            self._look_at_first_batches()
+        self._looked_at = start
+
+    def read(self, start: Position) -> Reading[B]:
+        config, peers, loader = self._config, self._config.peers, self._loader
+        if start.method.draws_indices and is_indexed(loader) and loader.batch_sampler is not None:
+            return IndexedSource[B](loader, config, self.is_split).read(start)
+        self.look_ahead(start)
+        self._looked_at = None
+        wanted, skipped = start.done, self._snapshot.done if self._snapshot else 0
+        if start.method.reads_on_each_rank and self._was_read_by_every_rank(start):
             wanted //= start.ranks
         batches = iter(self._reader)
+        if self._is_shared and self._reader.rng:
+            batches = compared_now_and_then(batches, self._reader.rng, config)
         if config.devices > 1:
             batches = map(_joined, chunks(batches, config.devices))
         if self.is_split:
-            ahead = None if type(self._loader) in (list, tuple) else config.accumulate
-            own = sync_batch_counts(batches, peers, ahead)
-            skipped += sum(map(_global_samples, take(own, wanted - skipped, _global_samples)))
-        else:
-            past = take(batches, wanted - skipped, lambda each: each.samples)
-            skipped += sum(each.samples for each in past)
-            own = round_robin(batches, peers.rank, peers.world_size)
-        self._reader.close()  # The pass is now `own`'s alone, and ends when that is dropped.
-        return Reading(wanted, skipped, own)
+            ahead = config.accumulate if self._list is None else None
+            batches = sync_batch_counts(batches, peers, ahead)
+        for each in batches if skipped < wanted else ():
+            if skipped + each.global_samples > wanted:  # The batch size has changed.
+                batches, wanted = itertools.chain([each], batches), skipped
+                break
+            if (skipped := skipped + each.global_samples) == wanted:
+                break
+        if not self.is_split:
+            batches = round_robin(batches, peers.rank, peers.world_size)
+        self._reader.close()  # The pass is now that of `batches` alone, and ends with it.
+        return Reading(wanted, skipped, batches if self._list is None else map(_cloned, batches))
 
     def snapshots(self, done: int, *, is_mid_window: bool) -> tuple[Snapshot, ...]:
         reader, peers = self._reader, self._config.peers
-        if not (reader.has_state and reader.has_started):
+        if not (reader.has_state and reader.rng):
             return ()
         own = self._snapshot if done else self._between_epochs()
         # A loader that is ahead of the training cannot tell its place. An earlier state will do.
         is_level = not (is_mid_window or reader.is_unsettled)
         if done and (all(peers.all_gather(is_level)) if self.is_split else is_level):
-            own = self._snapshot = reader.snapshot(done)
+            if own := reader.snapshot(done):
+                opening = self._opening and self._opening.state
+                own = attrs.evolve(own, following=self._following(), opening=opening)
+            self._snapshot = own
         by_rank = peers.all_gather(own) if self.is_split else [own]
         return tuple(each for each in by_rank if each) if all(by_rank) else ()
+
+    def _open(self, start: Position, snapshot: Snapshot | None) -> None:
+        config = self._config
+        if self._renew is not None:
+            self._reader = Reader(self._renew(start), config)
+        elif self._has_read and start.is_repeated and isinstance(self._loader, Iterator):
+            raise CheckpointError(
+                f"The loader has changed since the checkpoint, and a {type(self._loader).__name__} "
+                "cannot start its epoch again. Pass a function that returns a new one."
+            )
+        # Loader workers get the same seeds on all ranks, or they would not give one stream.
+        has_own_seeds = start.method.reads_on_each_rank and config.shard is None
+        has_own_seeds = self.is_split or (has_own_seeds and not is_indexed(self._loader))
+        self._reader.open(start, snapshot, worker_rank=config.peers.rank if has_own_seeds else 0)
+        self._has_read = True
+
+    def _resumes_from(self, start: Position, saved: Snapshot) -> bool:
+        """A state may lack something, such as a shuffle buffer, and its next batch shows that."""
+        self._open(start, saved)
+        is_exact = saved.following is None or saved.following == self._following()
+        return all(self._config.peers.all_gather(is_exact))
+
+    def _following(self) -> str | None:
+        return digest([each.batch for each in self._reader.peek(1)], reads_devices=False)
+
+    def _look_at_first_batches(self) -> None:
+        if self._is_unverified:
+            first = [each.batch for each in self._reader.peek(BATCHES_COMPARED)]
+            require_alike(first, self._config.peers, self._steps)
+            self._is_unverified = False
+        self._outline = Outline(self._length)
+        for each in self._reader.peek(1):
+            found = digest(each.batch, reads_devices=False)
+            self._outline = Outline(self._length, found, each.samples)
+
+    @property
+    def _length(self) -> int | None:
+        return length_of(self._loader.dataset) if isinstance(self._loader, DataLoader) else None
 
     def _between_epochs(self) -> Snapshot | None:
         """What the loader carries from one epoch into the next, such as its own count of them."""
@@ -115,53 +172,24 @@ class StreamSource(Generic[B]):
 
     def _saved_snapshot(self, start: Position) -> Snapshot | None:
         peers = self._config.peers
-        if not (start.snapshots and self._reader.has_state):
+        if start.is_repeated:
+            return self._opening or self._reader.initial
+        if not (start.snapshots and self._reader.has_state) or self.is_split != start.is_split:
             return None
-        if self.is_split is None and start.ranks == peers.world_size:
-            self.is_split = start.is_split  # In mid-epoch there is no start to compare.
-        if self.is_split and start.is_split and start.ranks == peers.world_size:
-            return start.snapshots[peers.rank]
-        return start.snapshots[0] if self.is_split is False and not start.is_split else None
-
-    def _compare(self) -> None:
-        loader, config = self._loader, self._config
-        is_left_to_us = config.shard is None and config.peers.world_size > 1
-        may_split_itself = is_indexed(loader) and not yields_what_it_collates(loader)
-        is_due = self.is_split is None or (is_left_to_us and may_split_itself and not self.is_split)
-        if self._has_compared or not is_due:
-            return
-        self._has_compared = True
-        first = [each.batch for each in self._reader.peek(BATCHES_COMPARED)]
-        is_alike = are_alike(first, config.peers)
-        if self.is_split is None:
-            self.is_split = not is_alike
-        elif not is_alike:
-            warn(
-                f"The {type(loader).__name__} has the same indices on every rank, so it is split "
-                f"among them. But it gives them different batches. {REMEDY}"
-            )
-
-    def _outline_now(self) -> Outline:
-        loader = self._loader
-        length = length_of(loader.dataset) if isinstance(loader, DataLoader) else None
-        if isinstance(loader, list | tuple):
-            self._list_length = length = self._list_length or sum(map(count_samples, loader))
-        if not (first := self._reader.peek(1)):
-            return Outline(length)
-        return Outline(length, digest(first[0].batch, reads_devices=False), first[0].samples)
+        if not self.is_split:
+            return start.snapshots[0]
+        return start.snapshots[peers.rank] if start.ranks == peers.world_size else None
 
     def _was_read_by_every_rank(self, start: Position) -> bool:
         """Whether each rank had all of this, so that the position counts it as many times."""
         is_stream = not (is_indexed(self._loader) or isinstance(self._loader, Sequence))
-        is_same_run = start.ranks == self._config.peers.world_size
-        return is_stream and is_same_run and self._config.shard is None and not self.is_split
+        is_same_run = start.is_split is None and start.ranks == self._config.peers.world_size
+        return is_stream and is_same_run and self._is_shared
 
     def _count_steps(self) -> int | None:
         loader, config = self._loader, self._config
         is_sized = not isinstance(loader, DataLoader) or length_of(loader.dataset) is not None
         length = length_of(loader) if is_sized else None
-        if self.is_split is None:
-            return None
         if not self.is_split:
             return length and -(-length // (config.devices * config.peers.world_size))
         by_rank = config.peers.all_gather(length)
@@ -170,27 +198,15 @@ class StreamSource(Generic[B]):
         )
 
 
-def _is_split_without_reading(loader: Iterable[object], config: ShardConfig) -> bool | None:
-    if config.peers.world_size == 1:
-        return False
-    if is_indexed(loader):
-        return is_indexed_split(loader, config)
-    if config.shard is not None:
-        return not config.shard
-    if isinstance(loader, list | tuple):
-        ends = [*loader[:BATCHES_COMPARED], *loader[-1:]]
-        return not are_alike(ends, config.peers, len(loader))
-    return None
+def _cloned(each: Share[B]) -> Share[B]:
+    each.batch = clone(each.batch)
+    return each
 
 
-def _global_samples(batch: WeightedBatch[B]) -> int:
-    return batch.global_samples
-
-
-def _joined(group: list[WeightedBatch[B]]) -> WeightedBatch[B]:
+def _joined(group: list[Share[B]]) -> Share[B]:
     samples = [each.samples for each in group]
     is_known = all(each.indices is not None for each in group)
     indices = list(itertools.chain(*(each.indices or () for each in group))) if is_known else None
-    return WeightedBatch(
-        join_batches([each.batch for each in group], samples), sum(samples), indices
-    )
+    joined = Share(join_batches([each.batch for each in group], samples), sum(samples), indices)
+    joined.doubt = group[0].doubt
+    return joined

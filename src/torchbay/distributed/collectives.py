@@ -3,15 +3,15 @@
 import contextlib
 import math
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal, TypeVar
 
 import torch
 
-from torchbay.core.messages import warn
 from torchbay.core.options import whole_number
 from torchbay.distributed.autograd import TensorInfo, gather_with_gradients
 from torchbay.distributed.dtensors import full_tensor
+from torchbay.distributed.fillers import Fillers
 from torchbay.distributed.groups import Group
 from torchbay.distributed.serialization import pack, pack_without_graph, unpack
 from torchbay.errors import ContractError, MisconfigurationException
@@ -21,11 +21,15 @@ T = TypeVar("T")
 _OPS = ("mean", "sum", "min", "max")
 
 
+class CommonRefusal(MisconfigurationException):
+    """Every rank raises it together, between two steps, so a checkpoint can still be saved."""
+
+
 class Collectives:
     """This rank's place in a run, and the calls that all ranks make together."""
 
-    def __init__(self, device: torch.device, group: Group, is_filler: Callable[[], bool]) -> None:
-        self._device, self._group, self._is_filler = device, group, is_filler
+    def __init__(self, device: torch.device, group: Group, fillers: Fillers) -> None:
+        self._device, self._group, self._fillers = device, group, fillers
         self._gathers = 0
 
     @property
@@ -97,8 +101,8 @@ class Collectives:
             self._gathers += 1
             tag = f"all_gather number {self._gathers}"
             tensors = gather_with_gradients(own, infos, self._group, self._device, tag)
-            if own and own[0].numel() and self._is_filler():
-                tensors[self.rank][0].register_hook(_warn_of_filler)  # type: ignore[no-untyped-call]
+            if own and own[0].numel() and self._fillers.is_in_use():
+                tensors[self.rank][0].register_hook(_refuse_filler)  # type: ignore[no-untyped-call]
         return [
             unpack(each, self._device, held) for each, held in zip(values, tensors, strict=True)
         ]
@@ -147,9 +151,9 @@ class Collectives:
         return means
 
 
-def _warn_of_filler(gradient: torch.Tensor) -> None:
-    warn(
-        "This rank has run out of data and repeats a batch, which all_gather has put into the "
+def _refuse_filler(gradient: torch.Tensor) -> None:
+    raise MisconfigurationException(
+        "This rank has run out of data and repeats a batch, which all_gather would put into the "
         "other ranks' loss. Pass drop_last=True to the DataLoader, or gather only the first "
         "loader.samples rows."
     )

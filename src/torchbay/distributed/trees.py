@@ -15,6 +15,7 @@ from torch import Tensor
 KeyPath: TypeAlias = tuple[object, ...]
 
 COLLECTIONS = (list, tuple, set, frozenset, collections.deque, collections.UserList)
+_EDITABLE = (dict, list, set, collections.UserDict, collections.UserList, types.SimpleNamespace)
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 
 
@@ -117,7 +118,7 @@ def _rebuilt(tree: Any, changed: list[tuple[object, object, object]]) -> object:
         twin = copy.copy(tree)  # A model's state carries its layers' versions in an attribute.
         twin.update((key, new) for key, _, new in changed)
         return twin
-    if all(old is new for _, old, new in changed):
+    if all(old is new for _, old, new in changed) and not isinstance(tree, _EDITABLE):
         return tree
     if kind is types.MappingProxyType:
         return kind({key: new for key, _, new in changed})

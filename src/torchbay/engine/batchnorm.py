@@ -1,7 +1,6 @@
 """Batch normalization over all ranks, with no layer replaced."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -9,16 +8,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from torchbay.distributed.batch_norm import SharedStatistics, batch_norm
+from torchbay.distributed.fillers import Fillers
 from torchbay.distributed.groups import Group
 
 
 class SyncedBatchNorm(TorchFunctionMode):
     """Redirects the layers' call of ``batch_norm``, so that subclasses keep their own forward."""
 
-    def __init__(
-        self, group: Group, is_filler: Callable[[], bool], cleanups: contextlib.ExitStack
-    ) -> None:
-        self._statistics, self._is_filler = SharedStatistics(group), is_filler
+    def __init__(self, group: Group, fillers: Fillers, cleanups: contextlib.ExitStack) -> None:
+        self._statistics, self._fillers = SharedStatistics(group), fillers
         self._cleanups = cleanups
         self._models: set[nn.Module] = set()
         self._numbers: dict[nn.Module, int] = {}
@@ -61,6 +59,6 @@ class SyncedBatchNorm(TorchFunctionMode):
         if func is nn.functional.batch_norm and options["training"]:
             del options["training"]
             return batch_norm(
-                self._statistics, self._active[-1], self._is_filler(), *args, **options
+                self._statistics, self._active[-1], self._fillers.is_in_use(), *args, **options
             )
         return func(*args, **options)

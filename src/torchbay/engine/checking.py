@@ -1,10 +1,13 @@
-"""Checking that what an optimizer trains is what was prepared."""
+"""Refusing what would make the ranks' models differ, such as a layer added after `prepare`."""
+
+from collections.abc import Mapping
 
 import attrs
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchbay.core.messages import warn
+from torchbay.core.messages import first_names
+from torchbay.errors import MisconfigurationException
 
 
 @attrs.frozen
@@ -23,39 +26,51 @@ class Inventory:
         buffers = frozenset((each, name) for each in modules for name in each._buffers)  # noqa: SLF001
         return cls(parameters, modules, buffers)
 
-    def new_parameters(self, model: nn.Module) -> list[Tensor]:
-        return [each for each in model.parameters() if id(each) not in self.parameters]
-
-    def new_buffers(self, model: nn.Module) -> list[tuple[str, Tensor]]:
-        """By name. In a module that is not new, a non-persistent one is taken for a cache."""
-        return [
-            (f"{type(module).__name__}.{name}", buffer)
-            for module in model.modules()
-            for name, buffer in module._buffers.items()  # noqa: SLF001
-            if (module, name) not in self.buffers and buffer is not None
-            if module not in self.modules or name not in module._non_persistent_buffers_set  # noqa: SLF001
-        ]
-
-    def new_tensors(self, model: nn.Module) -> list[Tensor]:
-        buffers = dict.fromkeys(each for _, each in self.new_buffers(model))
-        return [*self.new_parameters(model), *buffers]
-
-    def is_outdated(self, model: nn.Module) -> bool:
-        """Whether anything has been added. This runs at each step, so it is one quick walk."""
-        for module in model.modules():
-            for each in module.parameters(recurse=False):
+    def new_tensors(self, model: nn.Module) -> dict[Tensor, str]:
+        """With their names. In a module that is not new, a non-persistent buffer is a cache."""
+        found: dict[Tensor, str] = {}
+        for path, module in model.named_modules():
+            for name, each in module.named_parameters(path, recurse=False):
                 if id(each) not in self.parameters:
-                    return True
-            for name in module._buffers:  # noqa: SLF001
-                if (module, name) not in self.buffers:
-                    return True
-        return False
+                    found.setdefault(each, name)
+            for name, buffer in module.named_buffers(recurse=False):
+                is_cache = module in self.modules and name in module._non_persistent_buffers_set  # noqa: SLF001
+                if (module, name) not in self.buffers and not is_cache:
+                    found.setdefault(buffer, f"{path}.{name}".lstrip("."))
+        return found
 
 
-def warn_of_strays(optimizer: Optimizer, unknown: list[Tensor]) -> None:
-    if strays := [each for each in unknown if each.grad is not None]:
-        warn(
-            f"The {type(optimizer).__name__} trains {len(strays)} parameter(s) outside every "
-            f"prepared model, one of shape {tuple(strays[0].shape)}. torchbay does not "
-            "average their gradients. Put them in a module, and prepare that."
-        )
+def require_prepared(
+    optimizer: Optimizer, held: Mapping[int, Tensor], models: Mapping[nn.Module, Inventory]
+) -> None:
+    """On several ranks, anything else would differ between them."""
+    unknown = set(held).difference(*[each.parameters for each in models.values()])
+    for model, inventory in models.items():
+        is_stepped = not held.keys().isdisjoint(inventory.parameters)
+        added = inventory.new_tensors(model) if is_stepped or unknown else {}
+        if added and (is_stepped or not unknown.isdisjoint(map(id, added))):
+            raise MisconfigurationException(
+                f"The {type(model).__name__} gained {first_names([*added.values()])} after "
+                "prepare, so the ranks' copies may differ. Call worker.prepare(model) again after "
+                "changing a model, before its next forward pass."
+            )
+    is_own_optimizer = len(unknown) == len(held)
+    for each in (held[key] for key in unknown):
+        # A plain tensor with an optimizer of its own is each rank's, such as a perturbed input.
+        if each.grad is not None and (isinstance(each, nn.Parameter) or not is_own_optimizer):
+            raise MisconfigurationException(
+                f"The {type(optimizer).__name__} trains a parameter of shape {tuple(each.shape)} "
+                "outside every prepared model, whose gradient is not averaged. Put it in a module, "
+                "and prepare that. If each rank is to have its own, make it a plain tensor with "
+                "requires_grad=True, and give it an optimizer of its own."
+            )
+
+
+def require_no_renormalizing(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise MisconfigurationException(
+                f"The embedding {name or type(module).__name__!r} has a max_norm, which changes "
+                "only the rows that a rank looks up, so the ranks' weights would differ. Leave it "
+                "out, and renormalize the whole weight after each step."
+            )

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from torchbay.core.messages import warn
 from torchbay.distributed.dtensors import is_sharded
 from torchbay.errors import MisconfigurationException
 from torchbay.strategies.autograd_graph import trainable
@@ -72,9 +71,8 @@ class UnsetTensors:
                 "device, and are not persistent, so a checkpoint cannot fill them. Set them in "
                 "`initialize`, or build them on the CPU."
             )
-        # Not an error, as the model may rebuild a cache that is on another device than its input.
         if strays := list(_meta_attributes(model)):
-            warn(
+            raise MisconfigurationException(
                 f"The attributes {strays[:5]} of the {type(model).__name__} are still on the meta "
                 "device, where they have no values, and some operators skip such a tensor "
                 "silently. Set them in `initialize`."

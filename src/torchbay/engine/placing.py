@@ -7,10 +7,10 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from torchbay.core.messages import warn
 from torchbay.distributed.dtensors import is_sharded
 from torchbay.distributed.groups import Group, is_dense
 from torchbay.distributed.serialization import pack, unpack
+from torchbay.engine.checking import require_no_renormalizing
 from torchbay.engine.meta_models import materialize, meta_names
 from torchbay.engine.models import move_model
 from torchbay.engine.whole_weights import WholeWeights
@@ -36,7 +36,7 @@ class Placer:
         if initialize is not None:
             _require_use(initialize, model, names)
         if self._group.size > 1:
-            _warn_of_renormalizing(model)
+            require_no_renormalizing(model)
         if sharder:
             sharder.prepare_in_parts(model, self._place_part)
         if not names:
@@ -66,16 +66,6 @@ def _unsharded(part: nn.Module) -> list[Tensor]:
     return [each for each in (*part.parameters(), *part.buffers()) if not is_sharded(each)]
 
 
-def _warn_of_renormalizing(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-            warn(
-                f"The embedding {name or type(module).__name__!r} has a max_norm, which changes "
-                "only the rows that a rank looks up, so the ranks' weights will differ. Leave it "
-                "out, and renormalize the whole weight after each step."
-            )
-
-
 def _require_use(initialize: object, model: nn.Module, names: list[str]) -> None:
     if not callable(initialize):
         raise ContractError(
@@ -102,12 +92,14 @@ def start_equal(
             f"The {name} has lazy parameters, which cannot be copied to other ranks. Call it once "
             "on a batch first."
         )
-    layout = repr([(tuple(t.shape), t.dtype, t.requires_grad, is_dense(t)) for t in tensors])
+    names = {each: name for name, each in (*model.named_parameters(), *model.named_buffers())}
+    layout = repr([(names.get(t), t.shape, t.dtype, t.requires_grad, is_dense(t)) for t in tensors])
     for rank, theirs in enumerate(group.gather(layout.encode())):
         if theirs != layout.encode():
             raise MisconfigurationException(
                 f"The {name} of rank {group.rank} differs from that of rank {rank} in its "
-                "tensors' shapes or types. Build the same model on every rank."
+                "tensors' names, order, shapes or types. Build the same model on every rank, and "
+                "sort any set that you build it from."
             )
     group.broadcast_tensors([each for each in tensors if is_dense(each)])
     if others := [each for each in tensors if not is_dense(each)]:

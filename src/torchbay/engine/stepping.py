@@ -1,7 +1,7 @@
 """The backward pass and the optimizer's step, with the calls to the strategy in their order."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from torch.optim.optimizer import (
 )
 
 from torchbay.distributed.collectives import Collectives
-from torchbay.engine.checking import warn_of_strays
+from torchbay.distributed.dtensors import full_tensor, is_sharded
+from torchbay.distributed.fillers import Fillers, FillerWeight
 from torchbay.engine.compiling import never_compiled
 from torchbay.engine.precision import LossScaler
 from torchbay.engine.preparing import PreparedModels
@@ -35,11 +36,11 @@ class Stepper:
         models: PreparedModels,
         collectives: Collectives,
         scaler: LossScaler | None,
-        is_filler: Callable[[], bool],
+        fillers: Fillers,
         cleanups: contextlib.ExitStack,
     ) -> None:
         self._runtime, self._models, self._size = runtime, models, collectives.world_size
-        self._scaler, self._is_filler, self._has_scaled = scaler, is_filler, False
+        self._scaler, self._fillers, self._has_scaled = scaler, fillers, False
         self._own_step = runtime.step if isinstance(runtime, SupportsStep) else None
         self._is_single = type(runtime) is SingleRuntime
         #: Whether `backward` and `step` add nothing to torch's own.
@@ -58,15 +59,17 @@ class Stepper:
         if weight != 1.0:
             if not weight and self._is_single:
                 return  # Zero times the mean over an empty batch would be NaN.
-            loss = loss * weight
+            loss = loss * float(weight)
         if self._scaler:
             loss, self._has_scaled = self._scaler.scale(loss), True
         if self._direct is None:
             loss.backward()  # type: ignore[no-untyped-call]  # torch leaves it unannotated
         else:
+            self._fillers.confirm(weight)
             # Through a collective, a real batch of weight 0 still matters to the other ranks.
-            is_void = weight == 0 and (self._is_filler() or not has_collective(loss))
+            is_void = weight == 0 and (type(weight) is FillerWeight or not has_collective(loss))
             self._runtime.backward(BackwardPass(loss, is_void))
+            self._fillers.forget()
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         if model in self._models:
@@ -90,7 +93,7 @@ class Stepper:
                 "With precision='16-mixed', worker.step unscales the gradients, but no loss has "
                 "been scaled. Call worker.backward(loss) in place of loss.backward()."
             )
-        step = self._begin_step(OptimizerStep(optimizer, self._models.owners(held)), held)
+        step = self._begin_step(OptimizerStep(optimizer, self._models.owners(optimizer, held)))
         self._direct.is_paused = True
         try:
             if self._own_step:
@@ -108,7 +111,7 @@ class Stepper:
         if max_norm is not None:
             if scaler:
                 scaler.unscale(optimizer)
-            norm = nn.utils.clip_grad_norm_(_parameters_of(optimizer).values(), max_norm)
+            norm = _clip([*_parameters_of(optimizer).values()], max_norm)
         if scaler:
             scaler.step(optimizer)
         else:
@@ -118,25 +121,37 @@ class Stepper:
     def _begin_direct_step(self, optimizer: Optimizer) -> OptimizerStep | None:
         """An optimizer that holds nothing of a prepared model makes no collective."""
         held = _parameters_of(optimizer)
-        if not (owners := self._models.owners(held)):
-            if self._size > 1:
-                warn_of_strays(optimizer, [p for p in held.values() if isinstance(p, nn.Parameter)])
+        if not (owners := self._models.owners(optimizer, held)):
             return None
         if self._has_scaled:
             raise MisconfigurationException(
                 "With precision='16-mixed', worker.backward scales the gradients up, and "
                 "optimizer.step() would not scale them down. Call worker.step(optimizer)."
             )
-        return self._begin_step(OptimizerStep(optimizer, owners), held)
+        return self._begin_step(OptimizerStep(optimizer, owners))
 
-    def _begin_step(self, step: OptimizerStep, held: Mapping[int, Tensor]) -> OptimizerStep:
+    def _begin_step(self, step: OptimizerStep) -> OptimizerStep:
         self._runtime.before_step(step)
-        self._models.follow_changes(step, held)
         return step
 
 
 def _parameters_of(optimizer: Optimizer) -> dict[int, Tensor]:
     return {id(each): each for group in optimizer.param_groups for each in group["params"]}
+
+
+def _clip(parameters: list[Tensor], max_norm: float) -> Tensor:
+    """torch cannot take one norm of plain tensors and sharded ones, or of several meshes."""
+    by_mesh: dict[object, list[Tensor]] = {}
+    for each in parameters:
+        by_mesh.setdefault(each.device_mesh if is_sharded(each) else None, []).append(each)
+    if len(by_mesh) < 2:
+        return nn.utils.clip_grad_norm_(parameters, max_norm)
+    gradients = ([p.grad for p in part if p.grad is not None] for part in by_mesh.values())
+    norms = [full_tensor(nn.utils.get_total_norm(each)) for each in gradients if each]
+    norm = nn.utils.get_total_norm(norms)
+    for part in by_mesh.values():
+        nn.utils.clip_grads_with_norm_(part, max_norm, norm)
+    return norm
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:

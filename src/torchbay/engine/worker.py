@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
 import torch
@@ -19,8 +19,9 @@ from torchbay.core.options import flag, positive_number
 from torchbay.data.batches import mover
 from torchbay.data.kinds import is_loader_function
 from torchbay.data.loader import LoaderContext, LoaderHooks, PreparedLoader
-from torchbay.data.sharding import BatchWeight
+from torchbay.data.weights import BatchWeight
 from torchbay.distributed.collectives import Collectives
+from torchbay.distributed.fillers import Fillers
 from torchbay.distributed.groups import Group
 from torchbay.engine.compiling import compiled_only_with_its_caller, never_compiled
 from torchbay.engine.models import require_module
@@ -53,7 +54,7 @@ class Worker(Collectives):
         randomness: Randomness,
         cleanups: contextlib.ExitStack,
     ) -> None:
-        super().__init__(device, group, lambda: self._loaders.is_filler())
+        super().__init__(device, group, fillers := Fillers())
         self._hooks, self._randomness = plan.backend.hooks, randomness
         self._mark_step = self._hooks.mark_step
         self._autocast = autocaster(device.type, plan.precision)
@@ -61,13 +62,13 @@ class Worker(Collectives):
         context = StrategyContext(
             target=plan.target,
             device=device,
-            collectives=Collectives(device, group, self._is_filler),
+            collectives=Collectives(device, group, fillers),
             timeout=plan.timeout,
         )
         runtime, ranks = start_runtime(plan.strategy, context), context.collectives
         cleanups.callback(runtime.close)
-        self._models = PreparedModels(runtime, ranks, group, self._is_filler, cleanups)
-        self._stepper = Stepper(runtime, self._models, ranks, scaler, self._is_filler, cleanups)
+        self._models = PreparedModels(runtime, ranks, group, fillers, cleanups)
+        self._stepper = Stepper(runtime, self._models, ranks, scaler, fillers, cleanups)
         self._backward, self._step = self._stepper.backward, self._stepper.step
         if not self._stepper.is_plain:  # torch.compile cannot trace a strategy.
             self._backward, self._step = never_compiled(self._backward), never_compiled(self._step)
@@ -80,7 +81,7 @@ class Worker(Collectives):
             if isinstance(strategy, SupportsLoaderHooks)
             else LoaderHooks()
         )
-        self._loaders: LoaderContext = LoaderContext(
+        self._loaders = LoaderContext(
             self,
             plan.seed,
             randomness.diverge,
@@ -89,6 +90,7 @@ class Worker(Collectives):
             self._mark_step,
             pinned,
             migrations.loader_state,
+            fillers,
         )
 
     @overload
@@ -148,13 +150,11 @@ class Worker(Collectives):
         :param loader: An iterable of batches, or a function of this worker that returns one.
         :param accumulate: The number of batches in each optimizer step.
         :param shard: ``True`` splits the data among the ranks, and ``False`` means that it is this
-            rank's shard already. By default it is split if its first batches are the same on all
-            ranks, unless it is a plain list.
+            rank's shard already. By default it is split if it gives the same batches on all
+            ranks, and is refused if it does not.
         :param batch_weight: Returns the number of items that a batch's loss averages over, such as
             tokens, to use instead of its number of samples. It gets the batch on the host.
         """
-        if shard is None and isinstance(loader, Sequence):
-            shard = False
         return PreparedLoader(
             functools.partial(loader, self) if is_loader_function(loader) else loader,
             self._loaders,
@@ -214,8 +214,9 @@ class Worker(Collectives):
     ) -> None:
         """Write one file atomically. If that fails, every rank raises `CheckpointError`.
 
-        Each value is an object with ``state_dict``, or plain data. Rank 0's copy is saved. Each
-        rank's random state and the loss scale are saved too. With `sharded`, `path` becomes a
+        Each value is an object with ``state_dict``, or plain data. Of plain data, rank 0's copy
+        is saved, and of an object whose state differs between the ranks, each one's. The random
+        states and the loss scale are saved too. With `sharded`, `path` becomes a
         folder to which each rank writes its own shard.
         """
         self._checkpointer.save(path, contents, sharded=flag("sharded", sharded))

@@ -6,14 +6,16 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from torchbay.checkpoint import storage
+from torchbay.checkpoint.agreement import agreed
+from torchbay.checkpoint.checkpointer import peek
 from torchbay.checkpoint.locks import lock_folder
 from torchbay.distributed.dtensors import is_sharded
 from torchbay.engine.worker import Worker
 from torchbay.errors import CheckpointError, TorchbayError
-from torchbay.trainer.hyperparameters import rates, warn_of_changes
+from torchbay.trainer.passes import Validation
+from torchbay.trainer.schedule import Schedule
 from torchbay.trainer.settings import Settings
 from torchbay.trainer.state import FitState
 
@@ -26,27 +28,35 @@ class Checkpoints:
         worker: Worker,
         settings: Settings,
         state: FitState,
+        schedule: Schedule,
+        parts: Mapping[str, object],
         model: nn.Module,
-        optimizer: Optimizer,
-        others: Mapping[str, object],
+        validation: Validation | None,
     ) -> None:
-        self._worker, self._settings = worker, settings
-        self._state, self._optimizer = state, optimizer
-        self._parts = {"trainer": state, "model": model, "optimizer": optimizer, **others}
+        self._validation = validation
+        self._worker, self._settings, self._state, self._schedule = (
+            worker,
+            settings,
+            state,
+            schedule,
+        )
+        self._parts = {"trainer": state, "model": model, **parts}
         self._divergence = DivergenceCheck(worker, model)
+        #: Whether ``last.pt`` is this run's.
+        self.has_last = False
 
     @contextlib.contextmanager
     def opened(self, resume: bool | Path) -> Iterator[None]:
         """Keep other jobs out of the folder, and load the checkpoint to go on from, if any."""
         worker, last = self._worker, self._settings.checkpoint
         with lock_folder(last.parent, worker) if last else contextlib.nullcontext():
-            if isinstance(resume, Path):
-                self._load(resume)
             # If only some machines see the file, loading says so on all of them.
-            elif last and any(worker.all_gather(storage.exists(last))):
-                if not resume:  # Another job has written it since the Trainer looked.
-                    raise would_overwrite(last)
-                self._load(last)
+            self.has_last = last is not None and any(worker.all_gather(storage.exists(last)))
+            if last and self.has_last:
+                with agreed(worker):  # Another job may have written it since the Trainer looked.
+                    require_same_run(last, resume)
+            if path := resume if isinstance(resume, Path) else last if self.has_last else None:
+                self._load(path)
             self._divergence.start()
             yield
 
@@ -55,24 +65,43 @@ class Checkpoints:
 
     def save(self, path: Path) -> None:
         self.require_finite()
-        self._worker.save(path, self._parts, sharded=self._settings.sharded_checkpoints)
+        if self._validation and self._validation.has_run:
+            self._state.val_data = self._validation.data()
+        scheduler = self._schedule.scheduler
+        parts = self._parts | ({"scheduler": scheduler} if scheduler else {})
+        self._worker.save(path, parts, sharded=self._settings.sharded_checkpoints)
 
-    def save_last(self) -> None:
+    def save_last(self, *, owing_running_call: bool = False) -> None:
         if self._settings.checkpoint:
+            self._state.owes_running_call = owing_running_call
             self.save(self._settings.checkpoint)
+            self._state.owes_running_call, self.has_last = False, True
 
     def _load(self, path: Path) -> None:
-        given = self._state.hyperparameters or {}
-        self._worker.load(path, self._parts)
-        if self._worker.is_main:
-            warn_of_changes(self._state.hyperparameters or rates(self._optimizer), given)
+        state, schedule, new_run = self._state, self._schedule, self._state.run
+        others = self._worker.load(path, self._parts)
+        steps = state.step if schedule.interval == "step" else state.epoch
+        schedule.resume(state.options, others.get("scheduler"), steps)
+        state.options = schedule.options
+        state.run = (self.has_last and state.run) or new_run  # In another folder, it is a fork.
 
 
-def would_overwrite(last: Path) -> CheckpointError:
-    return CheckpointError(
-        f"{last} exists, and a new fit never overwrites a checkpoint. Pass resume=True to continue "
-        "from it, or choose another checkpoint_dir."
-    )
+def require_same_run(last: Path, resume: bool | Path) -> None:
+    """Refuse a fit that would overwrite another run's ``last.pt``."""
+    if not resume:
+        raise CheckpointError(
+            f"{last} exists, and a new fit never overwrites a checkpoint. Pass resume=True to "
+            "continue from it, or choose another checkpoint_dir."
+        )
+    if isinstance(resume, Path) and resume.resolve() != last.resolve():
+        fits = (peek(each, "trainer") for each in (last, resume))
+        own, theirs = (each.get("run") if isinstance(each, Mapping) else None for each in fits)
+        if own is None or own != theirs:
+            raise CheckpointError(
+                f"{last} exists, and may be from another run than {resume}, so it is not "
+                "overwritten. Move it away, choose another checkpoint_dir, or pass resume=True to "
+                "continue from it."
+            )
 
 
 class DivergenceCheck:

@@ -2,24 +2,24 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NoReturn
 
-import attrs
 import torch
 
-from torchbay.data.loader import weighted_batches
-from torchbay.data.sharding import WeightedBatch
+from torchbay.core.messages import warn
+from torchbay.data.loader import shares
+from torchbay.data.sharding import Share
+from torchbay.distributed.collectives import CommonRefusal
 from torchbay.distributed.dtensors import full_tensor
 from torchbay.errors import CheckpointError
 from torchbay.trainer import passes
-from torchbay.trainer.callbacks.dispatch import Dispatcher
+from torchbay.trainer.callbacks.dispatch import Dispatcher, Moment
 from torchbay.trainer.callbacks.events import Event
 from torchbay.trainer.checkpoints import Checkpoints
-from torchbay.trainer.hyperparameters import hyperparameters
 from torchbay.trainer.metrics import BatchMetrics, Means, StepMetrics, loss_of, means_of
-from torchbay.trainer.modes import start_training
+from torchbay.trainer.modes import TrainMode
 from torchbay.trainer.progress import Status, progress_bar
 from torchbay.trainer.running import ModelRun
 from torchbay.trainer.schedule import Schedule
@@ -30,35 +30,33 @@ from torchbay.trainer.stopping import StopVote
 
 class Fit:
     def __init__(self, run: ModelRun, settings: Settings, recipe: Recipe) -> None:
-        worker, validation = run.worker, recipe.validation
+        worker = run.worker
         self._worker, self._settings, self._recipe = worker, settings, recipe
         self._termination, self._vote = run.termination, StopVote(run)
         self._loader = passes.prepare(worker, recipe.training, settings.shard, settings.accumulate)
-        self._is_first_batch = True
-        # Even a context that does nothing costs a small step 2%.
-        self._is_mixed = not isinstance(worker.autocast(), contextlib.nullcontext)
-        self._validator = None
-        if validation is not None:
-            limit = settings.limit_val_batches
-            self._validator = passes.Evaluator(run, validation, settings.val_shard, limit)
+        self._validation = (
+            passes.Validation(run, recipe.validation, settings) if recipe.validation else None
+        )
         self._model, self._optimizer = worker.prepare(
             run.model,
             recipe.optimizer,
             sync_batchnorm=settings.sync_batchnorm,
             initialize=recipe.initialize,
         )
-        self._schedule = Schedule(recipe, self._optimizer)
-        self._callbacks = Dispatcher(settings.callbacks, self._event_at)
+        # Even a context that does nothing costs a small step 2%.
+        self._is_mixed = not isinstance(worker.autocast(), contextlib.nullcontext)
+        self._schedule = schedule = Schedule(recipe, self._optimizer)
+        callbacks = [*filter(None, [schedule.plateau]), *settings.callbacks]
+        self._callbacks = Dispatcher(callbacks, worker, self._call)
         self._means = Means(worker)
-        scheduler = self._schedule.scheduler
-        options = hyperparameters(self._optimizer, scheduler)
-        self._state = FitState(self._means, self._callbacks, options, has_scheduler=bool(scheduler))
-        others = {"loader": self._loader, **({"scheduler": scheduler} if scheduler else {})}
+        self._state = FitState(self._means, self._callbacks, schedule.options)
+        parts = {"optimizer": self._optimizer, "loader": self._loader}
         self._checkpoints = Checkpoints(
-            worker, settings, self._state, self._model, self._optimizer, others
+            worker, settings, self._state, schedule, parts, self._model, self._validation
         )
         #: The row of an epoch that was cut short. No checkpoint has it: a resumed fit goes on.
         self._cut_rows: list[dict[str, float]] = []
+        self._has_failed = False
 
     def run(self) -> list[dict[str, float]]:
         """Train, and return the history."""
@@ -72,21 +70,28 @@ class Fit:
             contexts.callback(self._optimizer.zero_grad)
             contexts.enter_context(torch.enable_grad())
             contexts.push(lambda kind, *_: self._end(has_failed=kind is not None))
-            self._optimizer.zero_grad()
-            start_training(self._model)
-            self._callbacks.start(self._event({}))
-            self._validate_if_due()  # A callback may have saved just before it.
+            contexts.enter_context(self._saving_before_a_refusal())
+            mode = TrainMode(self._model, contexts)
+            self._start()
             # The vote is first, so that all ranks hear of a SIGTERM in the last epoch too.
             while not self._vote.passes(state.step) and state.epoch < settings.epoch_limit:
                 has_steps_left = state.step < settings.step_limit
-                if has_steps_left and self._train():
+                if state.is_epoch_trained or (has_steps_left and self._train(mode)):
                     self._end_epoch()
                 else:
                     self._cut_epoch_short(has_trained=has_steps_left)
                     break
         return state.history + self._cut_rows
 
-    def _train(self) -> bool:
+    def _start(self) -> None:
+        self._optimizer.zero_grad()
+        if self._validation and (self._worker.world_size > 1 or self._state.val_data):
+            self._validation.look_ahead()
+            self._notice_other_validation_data()
+        self._callbacks.start(self._moment({}, is_owed=False))
+        self._validate_if_due()  # A callback may have saved just before it.
+
+    def _train(self, mode: TrainMode) -> bool:
         """Go on with the epoch, and say whether its end was reached."""
         worker, optimizer, vote = self._worker, self._optimizer, self._vote
         settings, state = self._settings, self._state
@@ -94,7 +99,8 @@ class Fit:
         is_heard = self._callbacks.has("on_step_end")
         is_scheduled = self._schedule.interval == "step"
         window: list[BatchMetrics] = []
-        with contextlib.closing(weighted_batches(self._loader)) as batches:
+        batches = shares(self._loader, takes_means=True, holds_epoch=True)
+        with contextlib.closing(batches):
             for each in batches:
                 if not each.window_size:  # No rank has anything to learn from.
                     continue
@@ -103,14 +109,18 @@ class Fit:
                         window.append(BatchMetrics(self._learn(each), each.size))
                     continue
                 metrics = self._learn(each)
+                if mode.doubtful:
+                    mode.check(has_stepped=False)
                 norm = worker.step(optimizer, max_norm=settings.max_norm)
+                if mode.doubtful:
+                    mode.check(has_stepped=True)
                 figures = self._figures(norm) if is_heard else {}
                 if is_scheduled:
                     self._schedule.advance()
                 state.step += 1
                 if is_heard:
                     means = StepMetrics([*window, BatchMetrics(metrics, each.size)], figures)
-                    self._callbacks.call(["on_step_end"], self._event(means))
+                    self._callbacks.call(["on_step_end"], self._moment(means))
                 window.clear()
                 optimizer.zero_grad()
                 has_validated = settings.validate_every and self._validate_if_due()
@@ -120,16 +130,14 @@ class Fit:
                     return False
                 if every and state.step % every == 0:
                     self._checkpoints.save_last()
+        state.is_epoch_trained = True
         return True
 
-    def _learn(self, each: WeightedBatch[object]) -> Mapping[str, object]:
+    def _learn(self, each: Share[object]) -> Mapping[str, object]:
         """The forward and backward passes of one batch."""
         worker, job = self._worker, self._recipe.training
         if not each.size and worker.world_size == 1:  # Its mean would be 0/0.
             return {}
-        if self._is_first_batch:
-            self._is_first_batch = False
-            passes.warn_if_miscounted(job, each)
         if self._is_mixed:
             with worker.autocast():
                 output = job.step(self._model, each.batch)
@@ -146,19 +154,27 @@ class Fit:
         return metrics
 
     def _end_epoch(self) -> None:
-        state, row = self._state, self._training_row()
+        state = self._state
+        if not (row := self._means.over_ranks("train/")):
+            raise passes.no_batches(f"training loader, in epoch {state.epoch},")
         self._checkpoints.require_finite()
         hooks = ["on_validation_end", "on_epoch_end"] if self._validate() else ["on_epoch_end"]
-        row |= state.validation if self._validator else {}
-        self._schedule.after_epoch(row)
-        event = self._event(dict(row))
+        row |= state.validation if self._validation else {}
+        if self._schedule.interval == "epoch":
+            self._schedule.advance()
+        moment = self._moment(row)
         state.end_epoch(row)  # First, so that what a callback saves is past this epoch.
-        self._callbacks.call(hooks, event)
+        try:
+            self._callbacks.call(hooks, moment)
+        except Exception:
+            if self._worker.world_size == 1:  # Other ranks would not know to join the save.
+                self._checkpoints.save_last(owing_running_call=True)
+            raise
         self._checkpoints.save_last()
 
     def _cut_epoch_short(self, *, has_trained: bool) -> None:
         """Save, and then report. The report is no part of what a resumed fit goes on from."""
-        state, validator = self._state, self._validator
+        state = self._state
         if not (row := self._means.over_ranks("train/")):
             return
         self._checkpoints.require_finite()
@@ -167,35 +183,43 @@ class Fit:
         if self._termination.is_requested:
             return
         hooks = ["on_epoch_end"]
-        if validator and state.validated_at == state.step:
+        if self._validation and state.validated_at == state.step:
             row |= state.validation
-        elif validator:
-            row |= validator.evaluate(self._model, "val/")
+        elif self._validation:
+            row |= self._validation.run(self._model)
             hooks.insert(0, "on_validation_end")
         self._cut_rows.append(row)
-        self._callbacks.call(hooks, self._event(dict(row)), is_owed=False)
+        moment = self._moment(row, is_owed=False)
+        self._callbacks.call(hooks, moment, without=self._schedule.plateau)
 
     def _validate_if_due(self) -> bool:
         every, state = self._settings.validate_every, self._state
         if not every or not state.step or state.step % every or not self._validate():
             return False
-        self._callbacks.call(["on_validation_end"], self._event(dict(state.validation)))
+        self._callbacks.call(["on_validation_end"], self._moment(dict(state.validation)))
         return True
 
     def _validate(self) -> bool:
         """Validate, unless that has been done at this step. Say whether it was done now."""
-        state = self._state
-        if self._validator is None or state.validated_at == state.step:
+        state, validation = self._state, self._validation
+        if validation is None or state.validated_at == state.step:
             return False
-        state.validation = self._validator.evaluate(self._model, "val/")
-        state.validated_at = state.step
-        self._schedule.after_validation(state.validation)
+        is_first = not validation.has_run
+        state.validation, state.validated_at = validation.run(self._model), state.step
+        if is_first:  # Only now is the length of a stream known.
+            self._notice_other_validation_data()
         return True
 
-    def _training_row(self) -> dict[str, float]:
-        if not (row := self._means.over_ranks("train/")):
-            raise passes.no_batches(f"training loader, in epoch {self._state.epoch},")
-        return row
+    def _notice_other_validation_data(self) -> None:
+        state, validation = self._state, self._validation
+        if validation and state.val_data and (change := validation.change_from(state.val_data)):
+            if self._worker.is_main:
+                warn(
+                    f"The validation data has changed since the checkpoint: {change}. Early "
+                    "stopping, the best checkpoint and a plateau scheduler start afresh."
+                )
+            state.val_data = None
+            self._callbacks.forget_validation_scores(self._moment({}))
 
     def _figures(self, norm: torch.Tensor | None) -> dict[str, object]:
         """Those of the step just taken. The scheduler is about to change the rate."""
@@ -207,15 +231,34 @@ class Fit:
         return {name: value for name, value in figures.items() if value is not None}
 
     def _end(self, *, has_failed: bool) -> None:
-        event = self._event(dict([{}, *self._state.history[-1:], *self._cut_rows][-1]))
-        self._callbacks.end(attrs.evolve(event, save=_refuse_to_save) if has_failed else event)
+        self._has_failed = has_failed
+        self._callbacks.end(self._moment([{}, *self._state.history[-1:], *self._cut_rows][-1]))
 
-    def _event(self, metrics: Mapping[str, float]) -> Event:
-        return self._event_at(self._state.epoch, self._state.step, metrics)
+    @contextlib.contextmanager
+    def _saving_before_a_refusal(self) -> Iterator[None]:
+        first_step = self._state.step
+        try:
+            yield
+        except CommonRefusal:
+            if self._state.step > first_step:
+                self._checkpoints.save_last(owing_running_call=True)
+            raise
 
-    def _event_at(self, epoch: int, step: int, metrics: Mapping[str, float]) -> Event:
-        worker, stop, save = self._worker, self._vote.request, self._checkpoints.save
-        return Event(worker, self._model, self._optimizer, epoch, step, metrics, stop, save)
+    def _moment(self, metrics: Mapping[str, float], *, is_owed: bool = True) -> Moment:
+        return Moment(self._state.epoch, self._state.step, metrics, is_owed)
+
+    def _call(self, hook: Callable[[Event], object], name: str, moment: Moment) -> None:
+        metrics = moment.metrics
+        shown = metrics if isinstance(metrics, StepMetrics) else dict(metrics)
+        save = _refuse_to_save if self._has_failed else self._save
+        parts = self._worker, self._model, self._optimizer
+        hook(Event(*parts, moment.epoch, moment.step, shown, self._vote.request, save))
+
+    def _save(self, path: Path) -> None:
+        if self._callbacks.is_in_built_in and not self._checkpoints.has_last:
+            # Or a kill could leave a kept checkpoint of a run that nothing can resume.
+            self._checkpoints.save_last(owing_running_call=True)
+        self._checkpoints.save(path)
 
     def _status(self) -> Status:
         settings, state, last = self._settings, self._state, self._settings.step_limit

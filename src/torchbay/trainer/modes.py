@@ -1,40 +1,105 @@
-"""Which parts of a model are in train mode, and which in eval mode."""
+"""Which parts of a model are in train mode, and which in eval mode.
+
+Modes change only through ``train()``, which a layer may override, as LoRA does to merge weights.
+"""
 
 import contextlib
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterable, Iterator
 
+import torch
 from torch import nn
 
-
-def start_training(model: nn.Module) -> None:
-    """Put the model in train mode, except frozen parts that the user has put in eval mode."""
-    kept = [(each, each.training) for part in _frozen_parts(model) for each in part.modules()]
-    model.train()
-    for module, was_training in kept:
-        module.training = was_training
+from torchbay.errors import MisconfigurationException
 
 
 @contextlib.contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+def keeping_modes(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """On exit each module has its old mode. Parents must come before their children."""
+    modes = [(module, module.training) for module in modules]
     try:
         yield
     finally:
         for module, was_training in modes:
-            module.training = was_training
+            if module.training != was_training:
+                module.train(was_training)
 
 
-def _frozen_parts(model: nn.Module) -> Iterator[nn.Module]:
-    """A pretrained backbone arrives in eval mode too, but it has trainable weights."""
-    for parent in model.modules():
-        for part in parent.children() if parent.training else ():
-            if not part.training and not any(map(_has_weights_to_train, part.modules())):
-                yield part
+@contextlib.contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    with keeping_modes(model.modules()):
+        model.eval()
+        yield
 
 
-def _has_weights_to_train(layer: nn.Module) -> bool:
+class TrainMode:
+    """Puts a model in train mode, except for frozen parts that the user has put in eval mode.
+
+    A part in eval mode that has trainable weights may be a pretrained backbone, or a teacher that
+    must not change. Only its first gradients tell, and a teacher is then refused.
+    """
+
+    def __init__(self, model: nn.Module, cleanups: contextlib.ExitStack) -> None:
+        parts = {
+            f"{path}.{name}".lstrip("."): part
+            for path, parent in model.named_modules()
+            for name, part in (parent.named_children() if parent.training else ())
+            if not part.training
+        }
+        frozen = [each for each in parts.values() if not _has_weights_to_train(each)]
+        with keeping_modes(layer for part in frozen for layer in part.modules()):
+            model.train()
+        #: The parts whose mode has changed, and that have not had a gradient yet.
+        self.doubtful = [
+            _Doubtful(name, part, cleanups) for name, part in parts.items() if part.training
+        ]
+
+    def check(self, *, has_stepped: bool) -> None:
+        """Call it before a step and after it: a strategy may drop unused gradients in between."""
+        for each in [each for each in self.doubtful if each.was_called]:
+            each.require_gradient()
+            if has_stepped:
+                each.hooks.close()
+                self.doubtful.remove(each)
+
+
+class _Doubtful:
+    def __init__(self, name: str, part: nn.Module, cleanups: contextlib.ExitStack) -> None:
+        self._name, self._part, self.was_called = name, part, False
+        self._buffers = [(each, each.clone()) for each in part.buffers()]
+        self.hooks = cleanups.enter_context(contextlib.ExitStack())
+        for layer in filter(_depends_on_mode, part.modules()):
+            # A function, not a method: a deep copy of the model must not copy this object.
+            hook = layer.register_forward_pre_hook(lambda each, _: self._note(each))
+            self.hooks.enter_context(hook)
+
+    def require_gradient(self) -> None:
+        if all(each.grad is None for each in self._part.parameters()):
+            with torch.no_grad():
+                for buffer, before in self._buffers:
+                    buffer.copy_(before)
+            raise MisconfigurationException(
+                f"{self._name!r} was in eval mode and gets no gradient, but its weights are not "
+                "frozen, so it is not known which mode it should run in. Call "
+                ".requires_grad_(False) on it to keep it in eval mode, or else .train()."
+            )
+
+    def _note(self, layer: nn.Module) -> None:
+        self.was_called |= layer.training
+
+
+def _depends_on_mode(layer: nn.Module) -> bool:
+    kinds = [each for each in type(layer).__mro__ if each is not nn.Module]
+    methods = (inspect.unwrap(m) for k in kinds for m in vars(k).values() if inspect.isfunction(m))
+    return any("training" in getattr(getattr(m, "__code__", None), "co_names", ()) for m in methods)
+
+
+def _has_weights_to_train(part: nn.Module) -> bool:
     """Norm layers are left out: their statistics are often frozen while their weights learn."""
-    # By name, because libraries derive their own norm layers from nn.Module.
-    is_norm = any("Norm" in kind.__name__ for kind in type(layer).__mro__)
-    return not is_norm and any(each.requires_grad for each in layer.parameters(recurse=False))
+    return any(
+        each.requires_grad
+        for layer in part.modules()
+        # By name, because libraries derive their own norm layers from nn.Module.
+        if not any("Norm" in kind.__name__ for kind in type(layer).__mro__)
+        for each in layer.parameters(recurse=False)
+    )

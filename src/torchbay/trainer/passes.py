@@ -4,61 +4,40 @@ import contextlib
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeAlias
 
 import attrs
-import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
+from torch.utils.data import DistributedSampler, SequentialSampler
 
-from torchbay.core.messages import short_repr, warn
+from torchbay.core.messages import short_repr
 from torchbay.data.batches import mover
 from torchbay.data.dataloaders import is_indexed
 from torchbay.data.joining import join_outputs
-from torchbay.data.kinds import is_loader_function
-from torchbay.data.loader import PreparedLoader, weighted_batches
-from torchbay.data.sharding import WeightedBatch
-from torchbay.distributed.collectives import as_float
-from torchbay.distributed.trees import leaves
+from torchbay.data.loader import PreparedLoader, look_ahead, outline_of, shares
+from torchbay.data.position import Outline
+from torchbay.data.sharding import Share
+from torchbay.distributed.collectives import CommonRefusal, as_float
 from torchbay.engine.worker import Worker
 from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.trainer.metrics import Means, means_of, rows_of
 from torchbay.trainer.modes import in_eval_mode
+from torchbay.trainer.rank_steps import RankSteps, count_collectives
 from torchbay.trainer.running import ModelRun
-from torchbay.trainer.settings import Pass
+from torchbay.trainer.settings import Pass, Settings, named_passes
 
+#: The rows and the scalars of a batch of one sample, and its size. Any: as the step made them.
+_Lone: TypeAlias = tuple[dict[str, Any], dict[str, Any], float]
 _TO_HOST = mover(torch.device("cpu"))
 
 
 def prepare(
     worker: Worker, job: Pass, shard: bool | None, accumulate: int = 1
 ) -> PreparedLoader[object]:
-    given = job.loader
-    # As a function, a list is compared among the ranks like any other loader.
-    loader = given if is_loader_function(given) else lambda _: given
     return worker.prepare_loader(
-        given if isinstance(given, Iterator) else loader,
-        accumulate=accumulate,
-        shard=shard,
-        batch_weight=job.batch_weight,
+        job.loader, accumulate=accumulate, shard=shard, batch_weight=job.batch_weight
     )
-
-
-def warn_if_miscounted(job: Pass, first: WeightedBatch[object]) -> None:
-    """Unless a DataLoader has counted them, the first tensor's length is taken for the samples."""
-    is_counted = isinstance(job.loader, DataLoader) and job.loader.batch_sampler is not None
-    if job.batch_weight or is_counted or first.indices is not None:
-        return
-    arrays = [each for each in leaves(first.batch) if isinstance(each, torch.Tensor | np.ndarray)]
-    lengths = [len(each) for each in arrays if each.ndim]
-    if len(lengths) > 1 and lengths[0] == first.samples and first.samples not in lengths[1:]:
-        warn(
-            f"The first batch is weighted as {first.samples} samples, by the length of its first "
-            f"tensor, but its other tensors have the lengths {short_repr(lengths[1:])}. Pass a "
-            "batch_weight that returns the number of items that the loss averages over."
-        )
 
 
 def no_batches(role: str) -> MisconfigurationException:
@@ -85,72 +64,103 @@ class Evaluator:
 
     def __init__(self, run: ModelRun, job: Pass, shard: bool | None, limit: int | None = None):
         self._worker, self._job, self._limit = run.worker, job, limit
-        self._loader = prepare(run.worker, job, shard)
-        #: Whether the ranks meet inside the step, so that each must run it for every batch.
-        self._is_collective = run.is_sharded
+        self.loader = prepare(run.worker, job, shard)
+        self._steps = RankSteps(run.worker, job.step, is_sharded=run.is_sharded)
+        #: The samples that all ranks had in the latest pass.
+        self.samples: int | None = None
 
     def evaluate(self, model: nn.Module, prefix: str = "") -> dict[str, float]:
         means, compute = Means(self._worker), self._job.compute_metrics
-        rows = []
-        with self._running(model) as steps:
+        rows: list[_Output] = []
+        lone: list[_Lone] = []
+        with self._running(model, takes_means=True) as steps:
             for at, each, output in steps:
-                if at == 0:
-                    warn_if_miscounted(self._job, each)
-                means.add(means_of(output, has_rows=compute is not None), each.size)
+                scalars = means_of(output, has_rows=compute is not None)
                 if compute is not None:
                     rows.append(self._on_host(at, each, rows_of(output)))
+                if compute is not None and each.samples == 1:
+                    lone.append((rows[-1].value, _TO_HOST(dict(scalars)), each.size))
+                else:
+                    means.add(scalars, each.size)
+        if compute is not None:
+            self._unsqueeze(lone, rows, means)
         figures = means.over_ranks()
         if compute is not None:
-            figures |= _checked_figures(compute(self._joined_rows(rows)), figures)
+            joined, before = self._joined_rows(rows), count_collectives()
+            figures |= _checked_figures(compute(joined), figures)
+            if self._worker.world_size > 1 and count_collectives() != before:
+                raise CommonRefusal(
+                    "compute_metrics made a collective call, but each rank already has the rows of "
+                    "all, so they would count several times. Use a torchmetrics function, or pass "
+                    "sync_on_compute=False to the metric."
+                )
         if not figures:
             raise no_batches("loader for evaluation")
         return {f"{prefix}{name}": value for name, value in figures.items()}
 
     def predict(self, model: nn.Module) -> object:
-        with self._running(model) as steps:
-            outputs = [self._on_host(at, each, output) for at, each, output in steps]
-        if self._loader.indices is None and _is_shuffled(loader := self._job.loader):
-            warn(
-                "torchbay cannot tell which samples are in the batches of the "
-                f"{type(loader).__name__}, so predictions are in the loader's order, not the data "
-                "set's. Turn its shuffling off."
-            )
+        outputs = []
+        with self._running(model, takes_means=False) as steps:
+            for at, each, output in steps:
+                if each.indices is None and _is_shuffled(loader := self._job.loader):
+                    raise MisconfigurationException(
+                        "torchbay cannot tell which samples are in the batches of the "
+                        f"{type(loader).__name__}, so it cannot put the predictions in the order "
+                        "of the data set. Turn its shuffling off."
+                    )
+                outputs.append(self._on_host(at, each, output))
         outputs = self._gathered(outputs, "prediction")
         return _joined(outputs, _data_set_order(outputs))
 
     @contextlib.contextmanager
     def _running(
-        self, model: nn.Module
-    ) -> Iterator[Iterator[tuple[int, WeightedBatch[object], object]]]:
-        self._loader.set_epoch(0)
+        self, model: nn.Module, *, takes_means: bool
+    ) -> Iterator[Iterator[tuple[int, Share[object], object]]]:
+        """The number, the batch and the step's output, for each batch that is not a filler."""
+
+        def steps(batches: Iterator[Share[object]]) -> Iterator[tuple[int, Share[object], object]]:
+            total = 0
+            for at, each in enumerate(itertools.islice(batches, self._limit)):
+                output = self._steps.run(model, each, is_repeatable=is_repeatable)
+                total += each.global_samples
+                if each.samples:
+                    yield at, each, output
+            self.samples = total
+
+        self.loader.set_epoch(0)
+        # These take their figures from what the step returns, and a filler's is dropped.
+        is_repeatable = not takes_means or self._job.compute_metrics is not None
         # no_grad, because inference_mode fails on some devices.
         with (
             in_eval_mode(model),
             torch.no_grad(),
             self._worker.fork_random(),
-            contextlib.closing(weighted_batches(self._loader)) as batches,
+            contextlib.closing(shares(self.loader, takes_means=takes_means)) as batches,
         ):
-            yield self._steps(model, itertools.islice(batches, self._limit))
+            yield steps(batches)
 
-    def _steps(
-        self, model: nn.Module, batches: Iterator[WeightedBatch[object]]
-    ) -> Iterator[tuple[int, WeightedBatch[object], object]]:
-        """The number, the batch and the step's output, for each batch that is not a filler."""
-        worker, step = self._worker, self._job.step
-        for at, each in enumerate(batches):
-            # The step may update a metric object, which would count a repeated batch again.
-            if not (each.samples or self._is_collective):
-                continue
-            is_watched = at == 0 and worker.world_size > 1
-            before = _count_collectives() if is_watched else 0
-            with worker.autocast():
-                output = step(model, each.batch)
-            if is_watched:
-                self._is_collective |= before is None or _count_collectives() != before
-            if each.samples:
-                yield at, each, output
+    def _unsqueeze(self, lone: list[_Lone], rows: list[_Output], means: Means) -> None:
+        """A batch of one sample may have lost a dimension to ``squeeze``. The others show that."""
+        own = {
+            name: getattr(value, "ndim", None)
+            for each in rows
+            for name, value in each.value.items()
+            if each.samples > 1
+        }
+        dimensions = {
+            name: n for theirs in self._worker.all_gather(own) for name, n in theirs.items()
+        }
+        for row, scalars, size in lone:
+            row.update({name: scalars.pop(name) for name in dimensions.keys() & scalars.keys()})
+            for name, value in row.items():
+                if name in dimensions and not isinstance(value, list | tuple):
+                    is_squeezed = getattr(value, "ndim", 0) + 1 == dimensions[name]
+                    row[name] = (
+                        value[None] if is_squeezed else value if dimensions[name] else [value]
+                    )
+            means.add(scalars, size)
 
-    def _on_host(self, at: int, each: WeightedBatch[object], value: object) -> _Output:
+    def _on_host(self, at: int, each: Share[object], value: object) -> _Output:
         return _Output((at, self._worker.rank), _TO_HOST(value), each.samples, each.indices)
 
     def _gathered(self, own: list[_Output], role: str) -> list[_Output]:
@@ -166,6 +176,52 @@ class Evaluator:
             len(rows) == each.samples for each in outputs for rows in each.value.values()
         )
         return _joined(outputs, _data_set_order(outputs) if is_sortable else None)
+
+
+class Validation:
+    """A fit's validation loaders."""
+
+    def __init__(self, run: ModelRun, job: Pass, settings: Settings) -> None:
+        self._worker = run.worker
+        self._outlines: dict[str, Outline] = {}
+        self._evaluators = {
+            prefix: Evaluator(run, each, settings.val_shard, settings.limit_val_batches)
+            for prefix, each in named_passes(job).items()
+        }
+
+    @property
+    def has_run(self) -> bool:
+        return all(each.samples is not None for each in self._evaluators.values())
+
+    def look_ahead(self) -> None:
+        """Open the loaders before training, so that what is wrong with them shows now."""
+        with self._worker.fork_random():
+            for each in self._evaluators.values():
+                look_ahead(each.loader)
+
+    def run(self, model: nn.Module) -> dict[str, float]:
+        found = (each.evaluate(model, prefix) for prefix, each in self._evaluators.items())
+        return {name: value for figures in found for name, value in figures.items()}
+
+    # Any, in both: this is what a checkpoint holds.
+    def data(self) -> dict[str, dict[str, Any]]:
+        """Enough of each loader to notice that it has changed. The loaders have been opened."""
+        if not self._outlines:  # Once, because it loads samples.
+            own = {name: outline_of(each.loader) for name, each in self._evaluators.items()}
+            self._outlines = self._worker.broadcast(own)
+        return {
+            name: {"outline": attrs.asdict(self._outlines[name]), "samples": each.samples}
+            for name, each in self._evaluators.items()
+        }
+
+    def change_from(self, saved: Mapping[str, Mapping[str, Any]]) -> str | None:
+        for prefix, now in self.data().items():
+            if before := saved.get(prefix):
+                if change := Outline(**before["outline"]).change_to(Outline(**now["outline"])):
+                    return change
+                if now["samples"] not in (None, before["samples"]):
+                    return f"it gave {before['samples']} samples, and now gives {now['samples']}"
+        return None
 
 
 def _joined(outputs: Sequence[_Output], order: Sequence[int] | None) -> object:
@@ -202,15 +258,3 @@ def _data_set_order(outputs: Sequence[_Output]) -> list[int] | None:
     if len(numbers) < len(indices) or numbers == sorted(numbers):
         return None
     return sorted(range(len(numbers)), key=numbers.__getitem__)
-
-
-def _count_collectives() -> int | None:
-    """How many this rank has made, in all of torch's groups; ``None`` if they do not say."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    try:
-        # torch has no public way to ask. Its own debugging tools read these.
-        groups = dist.distributed_c10d._world.pg_map  # noqa: SLF001
-        return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]  # noqa: SLF001
-    except (AttributeError, RuntimeError):
-        return None

@@ -8,13 +8,13 @@ from torchbay.checkpoint import storage
 from torchbay.checkpoint.checkpointer import require_loadable
 from torchbay.core.messages import short_repr
 from torchbay.data.kinds import is_loader_function, require_loader
-from torchbay.data.loader import require_batch_weight
+from torchbay.data.weights import require_batch_weight
 from torchbay.engine.models import require_module
 from torchbay.engine.optimizers import require_factory
 from torchbay.errors import ContractError, MisconfigurationException
-from torchbay.trainer.checkpoints import would_overwrite
+from torchbay.trainer.checkpoints import require_same_run
 from torchbay.trainer.paths import require_writable
-from torchbay.trainer.settings import Pass, Recipe, Settings
+from torchbay.trainer.settings import Pass, Recipe, Settings, named_passes
 
 _EXAMPLES = {
     "step": "lambda model, batch: ...",
@@ -39,7 +39,8 @@ def check_fit(settings: Settings, model: nn.Module, recipe: Recipe, *, is_launch
     _check_pass(recipe.training, "step")
     require_factory(recipe.optimizer)
     if recipe.validation is not None:
-        _check_pass(recipe.validation, "val_step")
+        for each in named_passes(recipe.validation).values():
+            _check_pass(each, "val_step")
     elif settings.validate_every:
         raise without_validation("validate_every")
     _check_optional_functions(scheduler=recipe.scheduler, initialize=recipe.initialize)
@@ -68,6 +69,8 @@ def _check_files(last: Path | None, resume: bool | Path) -> Path | None:
     """The checkpoint that the fit will resume from, if any."""
     if last is not None:
         require_writable("checkpoint_dir", last.parent)
+    if last is not None and storage.exists(last):
+        require_same_run(last, resume)
     if isinstance(resume, Path):
         return resume
     if last is None and resume:
@@ -75,11 +78,7 @@ def _check_files(last: Path | None, resume: bool | Path) -> Path | None:
             "resume=True needs a checkpoint_dir to resume from. Pass one to the Trainer, or pass "
             "the path of a checkpoint as resume."
         )
-    if last is None or not storage.exists(last):
-        return None
-    if not resume:
-        raise would_overwrite(last)
-    return last
+    return last if last is not None and storage.exists(last) else None
 
 
 def _check_pass(job: Pass, step_name: str) -> None:

@@ -1,50 +1,75 @@
-"""When a learning rate scheduler steps."""
+"""The optimizer's options and its scheduler: when that steps, and what a resume makes of both."""
 
+import collections
+import contextlib
+import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from torchbay.core.messages import short_repr
-from torchbay.errors import ContractError
-from torchbay.trainer.callbacks.monitor import is_from_training, monitored_value
+from torchbay.core.messages import describe_error, short_repr
+from torchbay.distributed.digests import digest
+from torchbay.errors import CheckpointError, ContractError
+from torchbay.trainer.callbacks.events import Event
+from torchbay.trainer.callbacks.monitor import BuiltIn, is_from_training, monitored_value
 from torchbay.trainer.settings import Recipe
+
+#: What a scheduler changes as it goes, among the entries of its state that look like options.
+_PROGRESS = {"last_epoch", "best", "num_bad_epochs", "cooldown_counter", "_step_count", "_last_lr"}
+_PROBED_STEPS = (0, 1, *(round(1.5**power) for power in range(2, 40)))
+
+
+class Plateau(BuiltIn):
+    """Steps ``ReduceLROnPlateau``. It is a callback, as its metric may come from another one."""
+
+    def __init__(self, scheduler: ReduceLROnPlateau, monitor: str) -> None:
+        self._scheduler, self.monitor = scheduler, monitor
+
+    def on_validation_end(self, event: Event) -> None:
+        if not is_from_training(self.monitor):
+            self._step(event)
+
+    def on_epoch_end(self, event: Event) -> None:
+        if is_from_training(self.monitor):
+            self._step(event)
+
+    def forget_scores(self, event: Event | None = None) -> None:
+        self._scheduler.best, self._scheduler.num_bad_epochs = self._scheduler.mode_worse, 0
+
+    def _step(self, event: Event) -> None:
+        self._scheduler.step(monitored_value("ReduceLROnPlateau", self.monitor, event.metrics))
 
 
 class Schedule:
-    """Steps the scheduler when it is due. If that is after each step, the loop calls `advance`."""
+    """Create it before the optimizer's first step, and before a checkpoint is loaded."""
 
     def __init__(self, recipe: Recipe, optimizer: Optimizer) -> None:
-        self.scheduler = recipe.scheduler and _checked(recipe.scheduler(optimizer))
-        self._monitor = recipe.monitor
-        self._plateau = self.scheduler if isinstance(self.scheduler, ReduceLROnPlateau) else None
-        is_plateau = self._plateau is not None
-        self.interval = recipe.scheduler_interval if self.scheduler and not is_plateau else None
-        self._has_stepped = False
-        if is_plateau and recipe.validation is None and not is_from_training(self._monitor):
-            raise ContractError(
-                f"ReduceLROnPlateau steps with monitor={self._monitor!r}, but this fit has no "
-                "val_loader. Pass one, or pass monitor='train/loss'."
-            )
-
-    def after_validation(self, metrics: Mapping[str, float]) -> None:
-        if not is_from_training(self._monitor):
-            self._step_plateau(metrics)
-
-    def after_epoch(self, metrics: Mapping[str, float]) -> None:
-        if self.interval == "epoch":
-            self.advance()
-        elif is_from_training(self._monitor):
-            self._step_plateau(metrics)
-
-    def _step_plateau(self, metrics: Mapping[str, float]) -> None:
-        if self._plateau:
-            self._plateau.step(monitored_value("ReduceLROnPlateau", self._monitor, metrics))
+        self._optimizer, self._has_stepped = optimizer, False
+        self.scheduler = scheduler = recipe.scheduler and _checked(recipe.scheduler(optimizer))
+        self.plateau = None
+        if isinstance(scheduler, ReduceLROnPlateau):
+            self.plateau = Plateau(scheduler, recipe.monitor)
+            if recipe.validation is None and recipe.monitor == "val/loss":
+                raise ContractError(
+                    "ReduceLROnPlateau steps with monitor='val/loss', but this fit has no "
+                    "val_loader. Pass one, or pass monitor='train/loss'."
+                )
+        #: When the loop has to call `advance`.
+        self.interval = recipe.scheduler_interval if scheduler and not self.plateau else None
+        self._groups = [copy.deepcopy(_options_of(each)) for each in optimizer.param_groups]
+        #: What the script has asked for, by name. A checkpoint holds it for comparison.
+        self.options = _named(self._groups, self._state())
+        self.options["the schedule"] = scheduler and (
+            f"{type(scheduler).__name__} by {self.interval or recipe.monitor}"
+        )
+        if scheduler:
+            self.options["the scheduler's functions"] = digest([*_function_values(scheduler)])
 
     def advance(self) -> None:
-        if self.scheduler is None:
-            return
+        assert self.scheduler is not None
         if self._has_stepped:
             self.scheduler.step()
             return
@@ -54,6 +79,67 @@ class Schedule:
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
             self.scheduler.step()
 
+    # Any, here and below: a state holds whatever its owner put there.
+    def resume(
+        self, options: Mapping[str, object] | None, state: dict[str, Any] | None, steps: int
+    ) -> None:
+        """Go on from a scheduler's saved `state`, but with any option that the script has changed.
+
+        The optimizer has been loaded. `options` are the saved run's, if the checkpoint has them.
+        """
+        groups, scheduler = self._optimizer.param_groups, self.scheduler
+        before = options or _named([_options_of(each) for each in groups], state)
+        changed = {name for name, now in self.options.items() if before.get(name, now) != now}
+        is_same_kind = _keys(state) == _keys(self._state())
+        if is_same_kind and (self.interval is None or not changed):
+            if scheduler and state:
+                self._load(scheduler, state, changed)
+            for at, (group, given) in enumerate(zip(groups, self._groups, strict=False)):
+                self._set_changed(group, given, at, before, changed)
+            return
+        if len(groups) != len(self._groups):
+            raise CheckpointError(
+                f"The schedule has changed ({', '.join(sorted(changed))}), but the saved run added "
+                "parameter groups that the new one does not cover. Resume with the schedule as it "
+                "was, or build all groups in the optimizer's factory."
+            )
+        for group, given in zip(groups, self._groups, strict=True):
+            group.update(given)
+        try:
+            for _ in range(steps if self.interval else 0):
+                self.advance()
+        except ValueError as error:
+            raise CheckpointError(
+                f"The new schedule does not reach the checkpoint, after {steps} of its steps "
+                f"({describe_error(error)}). Make it longer."
+            ) from error
+
+    def _state(self) -> dict[str, Any] | None:
+        return self.scheduler.state_dict() if self.scheduler else None
+
+    def _load(self, scheduler: LRScheduler, state: dict[str, Any], changed: set[str]) -> None:
+        """Only a plateau's options can have changed. It cannot be run again without its metric."""
+        given = scheduler.state_dict()
+        kept = {name: given[name] for name in given if f"the scheduler's {name}" in changed}
+        if "mode" in kept:
+            kept["mode_worse"] = given["mode_worse"]
+        scheduler.load_state_dict(state | kept)
+        if self.plateau and ("mode" in kept or "the schedule" in changed):
+            self.plateau.forget_scores()
+
+    def _set_changed(
+        self,
+        group: dict[str, Any],
+        given: dict[str, Any],
+        at: int,
+        before: Mapping[str, Any],
+        changed: set[str],
+    ) -> None:
+        for name, value in given.items():
+            if (label := f"{name} of group {at}") in changed:
+                is_reduced = name == "lr" and self.plateau and before[label]
+                group[name] = value * group["lr"] / before[label] if is_reduced else value
+
 
 def _checked(scheduler: object) -> LRScheduler:
     if not isinstance(scheduler, LRScheduler):
@@ -62,3 +148,50 @@ def _checked(scheduler: object) -> LRScheduler:
             "LRScheduler, as in lambda optimizer: StepLR(optimizer, 100)."
         )
     return scheduler
+
+
+def _keys(state: Mapping[str, Any] | None) -> set[str] | None:
+    """Those that tell one class of scheduler from another, in any release of torch."""
+    return None if state is None else {name for name in state if not name.startswith("_")}
+
+
+def _options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in group.items() if name not in ("params", "param_names")}
+
+
+def _named(groups: list[dict[str, Any]], state: Mapping[str, Any] | None) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for at, group in enumerate(groups):
+        for name, value in group.items():
+            if name == "lr" and value is not None:
+                found[f"lr of group {at}"] = float(group.get("initial_lr", value))
+            elif name != "initial_lr":
+                found[f"{name} of group {at}"] = _plain(value)
+    return found | dict(_scheduler_options(state or {}, "the scheduler"))
+
+
+def _scheduler_options(state: Mapping[str, Any], owner: str) -> Iterator[tuple[str, object]]:
+    for name, value in state.items():
+        if name == "_schedulers" and isinstance(value, list):  # SequentialLR, ChainedScheduler
+            for at, inner in enumerate(value):
+                yield from _scheduler_options(inner, f"{owner}'s part {at}")
+        elif name.lstrip("_") == "milestones" and isinstance(value, Collection):
+            steps = value.elements() if isinstance(value, collections.Counter) else value
+            yield f"{owner}'s milestones", _plain(tuple(steps))
+        elif name not in _PROGRESS:
+            yield f"{owner}'s {name}", _plain(value)
+
+
+def _plain(value: object) -> object:
+    is_numbers = isinstance(value, tuple) and all(type(each) in (int, float) for each in value)
+    is_plain = is_numbers or value is None or type(value) in (bool, int, float, str)
+    return value if is_plain else digest(value)
+
+
+def _function_values(scheduler: object) -> Iterator[float]:
+    """A state does not hold the functions of ``LambdaLR``, so their values stand for them."""
+    for inner in getattr(scheduler, "_schedulers", ()):
+        yield from _function_values(inner)
+    for function in getattr(scheduler, "lr_lambdas", ()):
+        with contextlib.suppress(Exception):  # It need not be defined past the end of the fit.
+            yield from (round(float(function(step)), 12) for step in _PROBED_STEPS)

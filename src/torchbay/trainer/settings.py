@@ -10,11 +10,12 @@ import attrs
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from torchbay.core.messages import short_repr
 from torchbay.core.options import whole_number
-from torchbay.data.sharding import BatchWeight
+from torchbay.data.weights import BatchWeight
 from torchbay.engine.optimizers import OptimizerFactory
 from torchbay.engine.worker import Worker
-from torchbay.errors import MisconfigurationException
+from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.trainer.callbacks.events import Callback
 from torchbay.trainer.paths import checked_path
 
@@ -84,6 +85,19 @@ class Recipe:
     initialize: Callable[[Any], object] | None
     #: ``True`` stands for ``last.pt``, if there is one.
     resume: bool | Path
+
+
+def named_passes(validation: Pass) -> dict[str, Pass]:
+    """A pass for each validation loader, under the prefix of its metrics."""
+    loaders: object = validation.loader
+    if not isinstance(loaders, Mapping):
+        return {"val/": validation}
+    if not loaders or not all(isinstance(name, str) and name for name in loaders):
+        raise ContractError(
+            f"val_loader has the names {short_repr(list(loaders))}, but it needs one or more, each "
+            "a non-empty string, as in {'news': a, 'web': b}."
+        )
+    return {f"val/{name}/": attrs.evolve(validation, loader=each) for name, each in loaders.items()}
 
 
 def optional(check: Callable[[str, object], R], name: str, value: object) -> R | None:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from torchbay.core.messages import warn
 from torchbay.distributed.collectives import Collectives
+from torchbay.errors import MisconfigurationException
 
 _MOST_STEPS_BETWEEN_CHECKS = 1024
 # Machines of different makes may round an optimizer's arithmetic differently.
@@ -24,26 +24,26 @@ class DriftCheck:
 
     def after_step(self) -> None:
         self._steps += 1
-        if self._steps == self._next_check and not self._has_drifted():
+        if self._steps == self._next_check:
+            self._compare()
             self._next_check += min(self._steps, _MOST_STEPS_BETWEEN_CHECKS)
 
     @torch.no_grad()
-    def _has_drifted(self) -> bool:
+    def _compare(self) -> None:
         named = {n: p for n, p in self._model.named_parameters() if p.is_floating_point()}
         if not named:
-            return False
+            return
         own = torch.stack([_sums(each) for each in named.values()]).cpu()
         own = own.nan_to_num(_HUGE, _HUGE, -_HUGE)
         highest, negated_lowest = self._collectives.all_reduce(torch.stack([own, -own]), "max")
         drifted = ((highest + negated_lowest).amax(1) > _TOLERANCE * highest[:, 1]).tolist()
         if names := [name for name, differs in zip(named, drifted, strict=True) if differs]:
-            warn(
+            raise MisconfigurationException(
                 f"After {self._steps} step(s), {names[:3]} of the {type(self._model).__name__} "
                 "differ between the ranks, which ddp does not repair. Look for code that changes "
                 "weights, gradients or the learning rate using one rank's data or random numbers, "
                 "and synchronize it with worker.all_reduce or worker.broadcast."
             )
-        return bool(names)
 
 
 def _sums(parameter: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torchbay.core.messages import warn
 from torchbay.distributed.groups import new_group
 from torchbay.errors import MisconfigurationException
 from torchbay.strategies.autograd_graph import (
@@ -94,10 +93,10 @@ class DDPRuntime:
         self._follow_changes()
         late = (each for each in replica.parameters if id(each) not in known)
         if not is_new and any(each.grad is not None for each in late):
-            warn(
-                f"The {type(model).__name__} gained parameters after prepare, and ddp averages "
-                "their first gradients only now, after any clipping of your own. Call "
-                "worker.prepare(model) again after changing a model."
+            raise MisconfigurationException(
+                f"The new parameters of the {type(model).__name__} have gradients already, which "
+                "came from each rank's own values. Call worker.prepare(model) right after changing "
+                "a model, before its next forward pass."
             )
 
     @contextlib.contextmanager

@@ -119,7 +119,7 @@ class FSDPRuntime(SingleRuntime):
                     "torch loses it when one backward pass reaches a block twice through "
                     "reentrant checkpointing. Pass use_reentrant=False to checkpoint."
                 )
-            weight.is_used = is_used
+            weight.is_used = True  # A gradient that the program assigns next must stay.
             if not is_used:  # As on one device, it gets no momentum and no weight decay.
                 weight.sharded.grad = None
 
@@ -133,6 +133,7 @@ class FSDPRuntime(SingleRuntime):
     def _watch_gathered(self, weights: list[Weight], *_: object) -> None:
         for weight in weights:
             weight.require_data_not_replaced()
+            weight.begin_forward()
             gathered = weight.module.get_parameter(weight.name)
             if gathered is not weight.gathered and gathered.requires_grad:
                 weight.gathered = gathered
@@ -156,6 +157,8 @@ class FSDPRuntime(SingleRuntime):
     def _after_forward(
         self, unit: int, weights: list[Weight], module: nn.Module, inputs: object, output: object
     ) -> object:
+        for weight in weights:
+            weight.require_not_edited()
         if isinstance(output, Tensor) and output.requires_grad and output._base is not None:  # noqa: SLF001
             output = output.clone()  # A later change in place would drop a view's hooks.
         tensors = [t for t in leaves(output) if isinstance(t, Tensor) and t.requires_grad]

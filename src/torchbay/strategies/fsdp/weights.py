@@ -27,6 +27,9 @@ class Weight:
     is_used: bool = True
     #: The sharded parameter's own storage and its local tensor, as they were last seen.
     _data: tuple[object, object] = (None, None)
+    _forwards: int = 0
+    #: The gathered weight's count of changes in place as its unit began, and perhaps its sum.
+    _before: tuple[int, str | None] = (0, None)
 
     @property
     def path(self) -> str:
@@ -40,6 +43,26 @@ class Weight:
 
     def note_use(self) -> None:
         self.is_used = True
+
+    def begin_forward(self) -> None:
+        # An edit through `data` is not counted. A sum shows it, but has to be read back.
+        self._forwards += 1
+        self._before = self._marks(is_summed=self._forwards.bit_count() == 1)
+
+    def require_not_edited(self) -> None:
+        version, total = self._before
+        new_version, new_total = self._marks(is_summed=total is not None)
+        if (version, total) != (new_version, new_total):
+            raise MisconfigurationException(
+                f"Under strategy='fsdp', forward changed {self.path} in place, but it has only a "
+                "temporary copy. Change it after the step, make it a buffer, or use strategy='ddp'."
+            )
+
+    def _marks(self, *, is_summed: bool) -> tuple[int, str | None]:
+        weight = self.module.get_parameter(self.name).detach()
+        version = 0 if weight.is_inference() else weight._version  # noqa: SLF001
+        # As text, in which NaN equals itself.
+        return version, repr(weight.float().abs().sum().item()) if is_summed else None
 
     def require_data_not_replaced(self) -> None:
         """Assigning to a DTensor's `data` changes its storage, and silently not its values."""

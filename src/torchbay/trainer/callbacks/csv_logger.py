@@ -4,8 +4,11 @@ import contextlib
 import csv
 import io
 import itertools
+import json
 import os
+import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
@@ -15,11 +18,14 @@ from torchbay.checkpoint.storage import replacing
 from torchbay.core.messages import short_repr, warn
 from torchbay.errors import MisconfigurationException
 from torchbay.trainer.callbacks.events import Event
-from torchbay.trainer.callbacks.monitor import is_from_training
+from torchbay.trainer.callbacks.monitor import BuiltIn, is_from_training
 from torchbay.trainer.paths import checked_path
 
 _Row: TypeAlias = Mapping[str, object]
 
+_LARGEST_FILE = 2**28
+#: Inside a cell, this shows a quote that has swallowed rows.
+_ROW_START = re.compile(r"\n\d+,\d+,")
 _REMEDY = "Give CSVLogger a new file, or one that it wrote earlier."
 
 
@@ -28,14 +34,15 @@ class _Written:
     """The file as this fit last left it."""
 
     columns: Sequence[str]
-    size: int
+    stamp: tuple[int, int] | None
 
 
-class CSVLogger:
+class CSVLogger(BuiltIn):
     """Add a row to a CSV file after each epoch: its metrics, and rank 0's device stats.
 
     A validation in mid-epoch gets a row too. Rows that are already in the file are kept, but a
-    resumed fit replaces the rows that it wrote after its checkpoint.
+    resumed fit replaces the rows that it wrote after its checkpoint. A file that an edit has made
+    unreadable is set aside, and a new one gets this fit's rows.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -46,11 +53,18 @@ class CSVLogger:
         #: The epoch and the step that it started or resumed from.
         self._start = (0, 0)
         self._written: _Written | None = None
+        #: This fit's rows, as JSON lines, and those that could not be written yet.
+        self._rows = ""
+        self._unwritten: list[_Row] = []
 
     def on_fit_start(self, event: Event) -> None:
         self._start, self._written = (event.epoch, event.step), None
         if event.worker.is_main:
-            positions = list(filter(None, map(_position, self._read())))
+            if event.step == 0:
+                self._rows, self._unwritten = "", []
+            # Before training, a file that is no log may be anybody's, and is refused.
+            rows = self._read() if self._first_row is None or event.step == 0 else self._read_own()
+            positions = list(filter(None, map(_position, rows)))
             if event.step == 0 or self._first_row is None:
                 self._first_row, self._before = len(positions), positions[-1:]
 
@@ -61,13 +75,29 @@ class CSVLogger:
     def on_epoch_end(self, event: Event) -> None:
         self._log(event)
 
+    def amend(self, event: Event) -> None:
+        """Add metrics to the row that was just written. The Trainer calls this."""
+        if self._unwritten:
+            self._unwritten[-1] = {**self._unwritten[-1], **event.metrics}
+        elif event.worker.is_main and self._written:
+            *earlier, last = self._rows.splitlines(keepends=True)
+            with contextlib.suppress(OSError):  # The next row reports it.
+                rows = self._read_own()
+                self._written = _Written(
+                    self._rewrite([*rows[:-1], {**rows[-1], **event.metrics}]), _stamp(self._path)
+                )
+            self._rows = "".join(
+                [*earlier, json.dumps({**json.loads(last), **event.metrics}), "\n"]
+            )
+
     # Any, in both: this is what a checkpoint holds.
     def state_dict(self) -> dict[str, Any]:
-        return {"first_row": self._first_row, "before": self._before}
+        return {"first_row": self._first_row, "before": self._before, "rows": self._rows}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         state = migrations.log_state(state)
         self._first_row, self._before = state["first_row"], state["before"]
+        self._rows = state["rows"]
 
     def _log(self, event: Event) -> None:
         if not event.worker.is_main:
@@ -75,16 +105,42 @@ class CSVLogger:
         # The prefixes also keep a spreadsheet from taking a name for a formula.
         stats = {f"device/{name}": value for name, value in event.worker.device_stats().items()}
         row = {"epoch": event.epoch, "step": event.step, **event.metrics, **stats}
-        written = self._written
-        is_unchanged = written and self._path.exists() and self._path.stat().st_size == written.size
-        if written and is_unchanged and row.keys() <= set(written.columns):
+        self._unwritten.append(row)
+        try:
+            self._write(self._unwritten)
+        except OSError as error:  # A log must not cost the fit its checkpoint.
+            warn(f"{self._path} cannot be written now ({error}). Its rows wait for the next one.")
+        else:
+            self._rows += "".join(json.dumps(each, default=str) + "\n" for each in self._unwritten)
+            self._unwritten = []
+
+    def _write(self, rows: Sequence[_Row]) -> None:
+        written, names = self._written, {name for row in rows for name in row}
+        if written and written.stamp == _stamp(self._path) and names <= set(written.columns):
             columns = written.columns
             with self._path.open("a", newline="", encoding="utf-8") as file:
-                csv.DictWriter(file, columns).writerow(row)
+                csv.DictWriter(file, columns).writerows(rows)
         else:
-            earlier = self._read()
-            columns = self._rewrite([*(earlier if written else self._kept(earlier, row)), row])
-        self._written = _Written(columns, self._path.stat().st_size)
+            earlier = self._read_own()
+            columns = self._rewrite(
+                [*(earlier if written else self._kept(earlier, rows[0])), *rows]
+            )
+        self._written = _Written(columns, _stamp(self._path))
+
+    def _read_own(self) -> list[_Row]:
+        """The rows of a file that this fit has written to, or else this fit's, in a new file."""
+        try:
+            return self._read()
+        except MisconfigurationException as error:
+            problem = str(error).removesuffix(_REMEDY).strip()
+        names = (f"{self._path.stem}-edited-{at}{self._path.suffix}" for at in itertools.count(1))
+        aside = next(each for each in map(self._path.with_name, names) if not os.path.lexists(each))
+        self._path.rename(aside)
+        rows: list[_Row] = [json.loads(line) for line in self._rows.splitlines()]
+        self._rewrite(rows)
+        self._first_row, self._before = 0, []
+        warn(f"{problem} It is now {aside.name}, and a new log has this fit's rows.")
+        return rows
 
     def _rewrite(self, rows: Sequence[_Row]) -> list[str]:
         text, columns = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
@@ -120,8 +176,12 @@ class CSVLogger:
 
     def _read(self) -> list[_Row]:
         try:
+            if self._path.stat().st_size > _LARGEST_FILE:
+                raise csv.Error(f"it has over {_LARGEST_FILE} bytes")
             with self._path.open(newline="", encoding="utf-8-sig") as file:
                 lines = [cells for cells in csv.reader(file) if "".join(cells).strip()]
+            if any(_ROW_START.search(cell) for cells in lines for cell in cells):
+                raise csv.Error("a quote is not closed")
         except FileNotFoundError:
             return []
         except (OSError, UnicodeError, csv.Error) as error:
@@ -150,10 +210,16 @@ class CSVLogger:
             if cell and row[name]:
                 raise MisconfigurationException(
                     f"{self._path} has two columns named {short_repr(name)}, and row {number} "
-                    "has a value in both. Rename one of them."
+                    f"has a value in both. {_REMEDY}"
                 )
             row[name] = cell or row[name]
         return row
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(FileNotFoundError):
+        return (status := path.stat()).st_size, status.st_mtime_ns
+    return None
 
 
 def _position(row: _Row) -> tuple[int, int] | None:

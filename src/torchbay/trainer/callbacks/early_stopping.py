@@ -8,6 +8,7 @@ from torchbay.checkpoint import migrations
 from torchbay.core.options import positive_number, whole_number
 from torchbay.trainer.callbacks.events import Event
 from torchbay.trainer.callbacks.monitor import (
+    BuiltIn,
     checked_name,
     goal_of,
     has_same_goal,
@@ -17,7 +18,7 @@ from torchbay.trainer.callbacks.monitor import (
 )
 
 
-class EarlyStopping:
+class EarlyStopping(BuiltIn):
     """Stop when `monitor` has not improved by more than `min_delta`, `patience` times in a row.
 
     The metric is checked after each validation, or after each epoch if it is a ``train/…`` metric.
@@ -32,7 +33,7 @@ class EarlyStopping:
         mode: Literal["min", "max"] = "min",
         min_delta: float = 0.0,
     ) -> None:
-        self._monitor, self._sign = checked_name(monitor), sign_of(mode)
+        self.monitor, self._sign = checked_name(monitor), sign_of(mode)
         self._goal = goal_of(monitor, self._sign)
         self._patience = whole_number("patience", patience)
         self._min_delta = 0.0 if min_delta == 0 else positive_number("min_delta", min_delta)
@@ -42,12 +43,16 @@ class EarlyStopping:
 
     def on_fit_start(self, event: Event) -> None:
         if event.step == 0:
-            self._best, self._waited, self._checked_at = math.inf, 0, -1
+            self.forget_scores(event)
         elif self._waited >= self._patience:
             event.request_stop()
 
+    def forget_scores(self, event: Event) -> None:
+        """Start afresh. The Trainer calls this when the validation data has changed."""
+        self._best, self._waited, self._checked_at = math.inf, 0, -1
+
     def on_validation_end(self, event: Event) -> None:
-        if is_due_in_mid_epoch(self._monitor, event.metrics):
+        if is_due_in_mid_epoch(self.monitor, event.metrics):
             self._checked_at = event.step
             self._check(event)
 
@@ -72,7 +77,7 @@ class EarlyStopping:
         self._checked_at = int(state["judged_at"])
 
     def _check(self, event: Event) -> None:
-        value = self._sign * monitored_value("EarlyStopping", self._monitor, event.metrics)
+        value = self._sign * monitored_value("EarlyStopping", self.monitor, event.metrics)
         if value < self._best - self._min_delta:
             self._best, self._waited = value, 0
         else:

@@ -12,12 +12,14 @@ from typing import Any, Literal
 
 import attrs
 
-from torchbay.checkpoint import storage
+from torchbay.checkpoint import migrations, storage
+from torchbay.checkpoint.checkpointer import peek
 from torchbay.core.messages import describe_error
 from torchbay.core.options import whole_number
 from torchbay.errors import CheckpointError, MisconfigurationException
 from torchbay.trainer.callbacks.events import Event
 from torchbay.trainer.callbacks.monitor import (
+    BuiltIn,
     checked_name,
     goal_of,
     has_same_goal,
@@ -30,7 +32,7 @@ from torchbay.trainer.paths import checked_path, require_writable
 _FILE_NAME = re.compile(r"step-\d+(-v\d+)?\.pt")
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class _Kept:
     #: Checked, because it is read from a file and names what may be deleted.
     name: str = attrs.field(validator=attrs.validators.matches_re(_FILE_NAME))
@@ -38,7 +40,7 @@ class _Kept:
     score: float = attrs.field(converter=float)
 
 
-class KeepCheckpoints:
+class KeepCheckpoints(BuiltIn):
     """Keep the `best` checkpoints by `monitor`, and the `last` few, as ``folder/step-N.pt``.
 
     The metric is checked after each validation, or after each epoch if it is a ``train/…`` metric.
@@ -56,7 +58,7 @@ class KeepCheckpoints:
         last: int = 0,
     ) -> None:
         self._folder = checked_path("folder", folder)
-        self._monitor, self._sign = checked_name(monitor), sign_of(mode)
+        self.monitor, self._sign = checked_name(monitor), sign_of(mode)
         self._goal = goal_of(monitor, self._sign)
         self._best, self._last = whole_number("best", best, 0), whole_number("last", last, 0)
         if not self._best and not self._last:
@@ -83,9 +85,14 @@ class KeepCheckpoints:
             require_writable("folder", self._folder)
         # Not from the checkpoint: files may have been written and deleted since that was saved.
         self._kept = worker.broadcast(self._read_index() if worker.is_main else [])
+        self._remove_unwanted(event)  # The fit may have been killed before it could.
+
+    def forget_scores(self, event: Event) -> None:
+        """Start afresh, and leave the files. The Trainer calls this for new validation data."""
+        self._run, self._kept = event.worker.broadcast(uuid.uuid4().hex[:8]), []
 
     def on_validation_end(self, event: Event) -> None:
-        if is_due_in_mid_epoch(self._monitor, event.metrics):
+        if is_due_in_mid_epoch(self.monitor, event.metrics):
             self._checked_at = event.step
             self._check(event)
 
@@ -95,7 +102,7 @@ class KeepCheckpoints:
 
     # Any, in both: this is what a checkpoint holds.
     def state_dict(self) -> dict[str, Any]:
-        kept = [attrs.asdict(each) for each in self._kept]
+        kept = [attrs.asdict(each) for each in self._ranked(self._kept)[:1]]  # For `best_path`.
         return {"run": self._run, "kept": kept, "goal": self._goal}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -107,22 +114,38 @@ class KeepCheckpoints:
         worker, before = event.worker, self._kept
         metrics = event.metrics
         score = (
-            monitored_value("KeepCheckpoints", self._monitor, metrics) if self._best else math.nan
+            monitored_value("KeepCheckpoints", self.monitor, metrics) if self._best else math.nan
         )
         if any(each.step == event.step and repr(each.score) == repr(score) for each in before):
             return  # A resumed fit has repeated a step that is already kept.
         new = _Kept(worker.broadcast(self._free_name(event.step)), event.step, score)
-        candidates = [*before, new]
-        wanted = [*self._ranked(candidates)[: self._best], *candidates[::-1][: self._last]]
-        if not any(each is new for each in wanted):
+        if new not in self._wanted([*before, new]):
             return
+        if worker.is_main:  # First, so that a kill cannot leave a file that nobody has listed.
+            self._add_to_index(new)
         event.save_checkpoint(self._folder / new.name)
-        self._kept = [each for each in candidates if any(each is other for other in wanted)]
-        if worker.is_main:
-            with storage.replacing(self._index) as file:
-                file.write(json.dumps(self.state_dict()["kept"], indent=1).encode())
-            for name in {each.name for each in before} - {each.name for each in self._kept}:
-                storage.remove(self._folder / name)
+        self._kept = [*before, new]
+        self._remove_unwanted(event)
+
+    def _wanted(self, kept: list[_Kept]) -> set[_Kept]:
+        best = self._ranked(kept)[: self._best] if self._best else []
+        return {*best, *kept[::-1][: self._last]}
+
+    def _remove_unwanted(self, event: Event) -> None:
+        wanted = self._wanted(self._kept)
+        names = [each.name for each in self._kept if each not in wanted]
+        if names and event.worker.is_main:
+            paths = (self._folder / name for name in names)
+            # One that is being loaded stays listed, and goes next time.
+            names = [path.name for path in paths if not self._is_own(path) or storage.remove(path)]
+        gone = set(event.worker.broadcast(names))
+        self._kept = [each for each in self._kept if each.name not in gone]
+
+    def _is_own(self, path: Path) -> bool:
+        """Another fit, or the user, may have put something else under a name that is listed."""
+        fit = peek(path, "trainer")
+        states = fit.get("callbacks", {}).values() if isinstance(fit, Mapping) else ()
+        return any(isinstance(each, Mapping) and each.get("run") == self._run for each in states)
 
     def _ranked(self, kept: list[_Kept]) -> list[_Kept]:
         scored = (each for each in kept if not math.isnan(each.score))
@@ -137,9 +160,22 @@ class KeepCheckpoints:
     def _index(self) -> Path:
         return self._folder / f".kept-{self._run}.json"
 
-    def _read_index(self) -> list[_Kept]:
+    def _add_to_index(self, kept: _Kept) -> None:
         try:
-            kept = [_Kept(**each) for each in json.loads(self._index.read_bytes())]
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with self._index.open("a", encoding="utf-8") as file:
+                file.write(_line(kept))
+        except OSError as error:
+            raise CheckpointError(
+                f"{self._index} cannot be written ({describe_error(error)}). Check the folder, its "
+                "permissions and the free space."
+            ) from error
+
+    def _read_index(self) -> list[_Kept]:
+        """The listed files that are still this fit's. The index is then written anew with those."""
+        try:
+            *lines, _ = migrations.kept_index(self._index.read_text("utf-8")).split("\n")
+            listed = {each.name: each for each in (_Kept(**json.loads(line)) for line in lines)}
         except FileNotFoundError:
             return []
         except (OSError, ValueError, TypeError, RecursionError) as error:
@@ -147,4 +183,11 @@ class KeepCheckpoints:
                 f"{self._index} is not the list that KeepCheckpoints wrote "
                 f"({describe_error(error)}). Remove it to start a new list."
             ) from error
-        return [each for each in kept if storage.exists(self._folder / each.name)]
+        kept = [each for each in listed.values() if self._is_own(self._folder / each.name)]
+        with storage.replacing(self._index) as file:
+            file.write("".join(map(_line, kept)).encode())
+        return kept
+
+
+def _line(kept: _Kept) -> str:
+    return json.dumps(attrs.asdict(kept)) + "\n"

@@ -6,6 +6,13 @@ from torchbay.core.messages import did_you_mean, short_repr, warn
 from torchbay.errors import MisconfigurationException
 
 
+class BuiltIn:
+    """One of our own callbacks. It waits for others to log its metric, and can be called twice."""
+
+    #: The metric that it decides by. A logger has none, but has a method ``amend``.
+    monitor = ""
+
+
 def checked_name(monitor: object) -> str:
     if not isinstance(monitor, str):
         raise MisconfigurationException(
@@ -50,7 +57,7 @@ def monitored_value(owner: str, monitor: str, metrics: Mapping[str, float]) -> f
     if monitor not in metrics:
         raise MisconfigurationException(
             f"{owner} monitors {short_repr(monitor)}, which this fit does not report."
-            f"{did_you_mean(monitor, metrics)} Pass a validation loader, or monitor one of: "
-            f"{', '.join(metrics)}."
+            f"{did_you_mean(monitor, metrics)} Pass a validation loader, log it with event.log, or "
+            f"monitor one of: {', '.join(metrics)}."
         )
     return metrics[monitor]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from torchbay.core.messages import warn
 from torchbay.core.options import whole_number
 from torchbay.errors import MisconfigurationException
 from torchbay.trainer.callbacks.events import Event
-from torchbay.trainer.callbacks.monitor import is_from_training
+from torchbay.trainer.callbacks.monitor import BuiltIn, is_from_training
 from torchbay.trainer.metrics import StepMetrics
 from torchbay.trainer.paths import checked_path, require_writable
 
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard.writer import SummaryWriter
 
 
-class TensorBoardLogger:
+class TensorBoardLogger(BuiltIn):
     """Write metrics for TensorBoard, against the optimizer step. It needs the extra `tensorboard`.
 
     Once in `every` steps, it writes that step's means over all ranks as ``train/…``. It writes
@@ -34,6 +36,7 @@ class TensorBoardLogger:
                 "it, or torchbay's 'tensorboard' extra."
             )
         self._writer: SummaryWriter | None = None
+        self._validated: dict[str, float] = {}
 
     def on_fit_start(self, event: Event) -> None:
         if event.worker.is_main:
@@ -51,20 +54,41 @@ class TensorBoardLogger:
             )
 
     def on_validation_end(self, event: Event) -> None:
-        self._write({k: v for k, v in event.metrics.items() if not is_from_training(k)}, event)
+        self._validated = {k: v for k, v in event.metrics.items() if not is_from_training(k)}
+        self._write(self._validated, event)
 
     def on_epoch_end(self, event: Event) -> None:
         if self._writer is not None:
             means = {f"epoch/{k}": v for k, v in event.metrics.items() if is_from_training(k)}
+            means |= {
+                k: v
+                for k, v in event.metrics.items()
+                if k not in self._validated and not is_from_training(k)
+            }
             stats = {f"device/{k}": v for k, v in event.worker.device_stats().items()}
             self._write(means | stats, event)
+
+    def amend(self, event: Event) -> None:
+        """Add metrics to those that were just written. The Trainer calls this."""
+        self._write(event.metrics, event)
 
     def on_fit_end(self, event: Event) -> None:
         writer, self._writer = self._writer, None
         if writer is not None:
-            writer.close()
+            with self._never_failing():
+                writer.close()
 
     def _write(self, metrics: Mapping[str, float], event: Event) -> None:
         if self._writer is not None:
-            for name, value in metrics.items():
-                self._writer.add_scalar(name, value, event.step)
+            with self._never_failing():
+                for name, value in metrics.items():
+                    self._writer.add_scalar(name, value, event.step)
+
+    @contextlib.contextmanager
+    def _never_failing(self) -> Iterator[None]:
+        """A log must not cost the fit its checkpoint."""
+        try:
+            yield
+        except OSError as error:
+            self._writer = None
+            warn(f"TensorBoardLogger stops, as {self._folder} cannot be written ({error}).")
