@@ -71,13 +71,16 @@ def take_turns(worker, case):
 
     def together(name, *loop):
         # Our hooks on every optimizer in the process must not slow the others.
-        worker._replicas._direct.is_paused = name != OURS
+        worker._stepper._direct.is_paused = name != OURS
         worker.barrier()
         return timed(*loop)()
 
     figures = {}
     for kind, loaders in tasks.loaders(case.rows(case.steps), worker.rank).items():
-        prepared = attrs.evolve(loaders, ours=worker.prepare_loader(loaders.ours))
+        prepared = attrs.evolve(
+            loaders,
+            ours=worker.prepare_loader(loaders.ours, shard=False if kind == "stream" else None),
+        )
         turns = {
             name: functools.partial(together, name, *each, prepared.of(name))
             for name, each in loops.items()

@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from tests.strategies.harness import refusal
 from tests.support.processes import LOOPBACK, torchrun
-from tests.support.training import assert_same, forward, loader, net, samples, sgd, step
+from tests.support.training import assert_same, fit, forward, loader, net, samples, sgd, step
 from tests.trainer.test_recipes import by_tokens, on, plateau, trainer, with_rows
-from torchbay import KeepCheckpoints
+from torchbay import CheckpointError, KeepCheckpoints
 
 pytestmark = pytest.mark.slow
 
@@ -39,12 +40,47 @@ def counted(count, extra=lambda: None, **options):
     seen = []
 
     def counting(model, batch):
-        seen.append(len(batch[0]))
         extra()
-        return step(model, batch)
+        output = step(model, batch) | step(model, batch)
+        seen.append(len(batch[0]))
+        return output
 
     trainer(**options).evaluate(net(), loader(count, 4), step=counting)
     return sum(seen)
+
+
+def all_reduce(*_):
+    torch.distributed.all_reduce(torch.ones(1))
+    return {}
+
+
+def own_validation(**options):
+    def refusing(model, batch):
+        assert options
+        return step(model, batch)
+
+    own = trainer(**options)
+    val = lambda worker: iter(loader(4 + worker.rank, 2, shuffle=True))  # noqa: E731
+    return own.fit(net(), loader(4, 2), val, step=refusing, optimizer=sgd)
+
+
+class Tally:
+    total = 0
+
+    def on_epoch_end(self, event):
+        self.total += 1 + event.worker.rank
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+def tallied(folder, epochs):
+    options = {"max_epochs": epochs, "checkpoint_dir": folder / "tallied", "resume": True}
+    fit(net(), loader(4, 2), callbacks=[tally := Tally()], **options)
+    return tally.total
 
 
 def step_losses(batch):
@@ -70,12 +106,27 @@ def rank(folder):
         "unbroken": streamed(2, None, 0.5),
         "resumed": streamed(2, folder / "stopped", 0.5),
         "counted": [counted(9), counted(3)],
-        "collective": counted(9, lambda: torch.distributed.all_reduce(torch.ones(1))),
-        "idle": trainer().predict(
+        "sharded": [counted(9, strategy="fsdp"), counted(3, strategy="fsdp")],
+        "collective": refusal(lambda: counted(9, all_reduce)),
+        "synced metric": refusal(
+            lambda: trainer().evaluate(
+                net(), loader(9, 2), step=with_rows, compute_metrics=all_reduce
+            )
+        ),
+        "own validation": refusal(own_validation),
+        "own validation, said": own_validation(val_shard=False),
+        "tallies": [tallied(folder, epochs) for epochs in (1, 2)],
+        "squeezed": trainer().evaluate(
+            net(),
+            loader(3, 2),
+            step=lambda model, batch: {"y": batch[1].squeeze(), "x": batch[0].squeeze()},
+            compute_metrics=lambda rows: {name: len(each) for name, each in rows.items()},
+        ),
+        "idle": trainer(shard=False).predict(
             net(), lambda w: DataLoader(list(samples(5))[: 5 * w.rank], 2), step=forward
         ),
     }
-    return seen | {"best": keeper.best_path}
+    return seen | {"best": keeper.best_path, "folder": folder}
 
 
 @pytest.fixture(scope="module")
@@ -101,9 +152,24 @@ def test_a_stream_resumes_bit_for_bit(by_rank):
     assert_same_fit(by_rank[1]["resumed"], by_rank[1]["unbroken"], 0)
 
 
-def test_a_step_sees_a_repeated_batch_only_if_it_makes_collectives(by_rank):
-    assert [seen["counted"] for seen in by_rank] == [[5, 3], [4, 0]]
-    assert [seen["collective"] for seen in by_rank] == [5, 5]
+def test_no_metric_counts_a_sample_twice(by_rank):
+    for name in ("counted", "sharded"):
+        assert [seen[name] for seen in by_rank] == [[5, 3], [4, 0]]
+    for seen in by_rank:
+        assert "count one twice" in seen["collective"]
+        assert "sync_on_compute=False" in seen["synced metric"]
+        assert seen["squeezed"] == {"x": 3, "y": 3}
+
+
+def test_validation_data_that_differs_is_refused_before_the_first_step(by_rank):
+    assert "val_shard" in by_rank[0]["own validation"]
+    assert "val/loss" in by_rank[0]["own validation, said"][0]
+
+
+def test_each_rank_resumes_with_its_own_callback_state(by_rank):
+    assert [seen["tallies"] for seen in by_rank] == [[1, 2], [2, 4]]
+    with pytest.raises(CheckpointError, match="Tally had another state on each of 2 ranks"):
+        tallied(by_rank[0]["folder"], 3)
 
 
 def test_a_rank_may_have_an_empty_data_set(by_rank):
