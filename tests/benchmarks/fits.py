@@ -14,6 +14,7 @@ import lightning
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import IterableDataset
 
 from tests.benchmarks import tasks
 from tests.benchmarks.lightning_peer import QUIET, Module
@@ -47,7 +48,8 @@ def by_hand(model, loader, folder, step):
 
 
 def with_trainer(model, loader, folder, step):
-    trainer = Trainer(accelerator="cpu", checkpoint_dir=folder, progress=False)
+    shard = False if isinstance(loader.dataset, IterableDataset) else None
+    trainer = Trainer(accelerator="cpu", checkpoint_dir=folder, progress=False, shard=shard)
     assert trainer.world_size == 2
 
     def step_without_hooks(model, batch):
