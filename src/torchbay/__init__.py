@@ -49,6 +49,7 @@ __all__ = [
     "Worker",
     "WorkerError",
     "call_register_accelerators",
+    "rank_zero_only",
     "registry",
     "resolve",
 ]
@@ -71,6 +72,7 @@ if TYPE_CHECKING:
         OnValidationEnd,
     )
     from torchbay.trainer.callbacks.keep_checkpoints import KeepCheckpoints
+    from torchbay.trainer.callbacks.rank_zero import rank_zero_only
     from torchbay.trainer.callbacks.tensorboard_logger import TensorBoardLogger
     from torchbay.trainer.trainer import Trainer
 else:
@@ -89,5 +91,6 @@ else:
         "TensorBoardLogger": "trainer.callbacks.tensorboard_logger",
         "Trainer": "trainer.trainer",
         "Worker": "engine.worker",
+        "rank_zero_only": "trainer.callbacks.rank_zero",
     }
     __getattr__, __dir__ = lazy_exports(__name__, _LAZY)

@@ -22,7 +22,10 @@ class ContractError(TorchbayError, TypeError):
 
 
 class WorkerError(TorchbayError):
-    """A worker process raised or died. The message has its traceback, or the signal."""
+    """A rank of a run on several devices raised or died.
+
+    The message has its traceback, or the signal. What it raised is the ``__cause__``.
+    """
 
     #: The worker that failed first, or ``None`` if that is not known.
     rank: int | None

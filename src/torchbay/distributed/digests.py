@@ -1,8 +1,10 @@
-"""A digest of a batch that is the same in every process."""
+"""A digest of a value that is the same in every process."""
 
 import hashlib
 import pickle
 import types
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -10,12 +12,19 @@ from torch import Tensor
 
 _MOST_PARTS = 1_000_000
 
+NameOf: TypeAlias = Callable[[object], str | None]
 
-def digest(value: object, *, reads_devices: bool = True) -> str | None:
-    """``None`` if the value does not pickle, or has more than a million parts."""
+
+def digest(
+    value: object, *, reads_devices: bool = True, name_of: NameOf | None = None
+) -> str | None:
+    """``None`` if the value does not pickle, or has more than a million parts.
+
+    A part for which `name_of` returns a text counts as that text.
+    """
     hasher = hashlib.sha256()
     try:
-        _Hasher(types.SimpleNamespace(write=hasher.update), reads_devices).dump(value)
+        _Hasher(types.SimpleNamespace(write=hasher.update), reads_devices, name_of).dump(value)
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError):
         return None
     return hasher.hexdigest()
@@ -24,21 +33,25 @@ def digest(value: object, *, reads_devices: bool = True) -> str | None:
 class _Hasher(pickle.Pickler):
     """Plain pickles of equal values differ: in addresses, in sharing, and in the order of sets."""
 
-    def __init__(self, sink: types.SimpleNamespace, reads_devices: bool) -> None:
+    def __init__(
+        self, sink: types.SimpleNamespace, reads_devices: bool, name_of: NameOf | None
+    ) -> None:
         super().__init__(sink, protocol=4)
         self.fast = True  # No memo, so it does not matter whether equal parts are one object.
-        self._reads_devices, self._parts = reads_devices, 0
+        self._reads_devices, self._name_of, self._parts = reads_devices, name_of, 0
 
     def persistent_id(self, value: object) -> str | None:
         self._parts += 1
         if self._parts > _MOST_PARTS:
             raise pickle.PicklingError("too many parts")
+        if self._name_of and (name := self._name_of(value)) is not None:
+            return name
         if isinstance(value, Tensor):
             return self._of_tensor(value.detach())
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
         if isinstance(value, set | frozenset):
-            return str(sorted(str(digest(each)) for each in value))
+            return str(sorted(str(digest(each, name_of=self._name_of)) for each in value))
         if isinstance(value, type | types.FunctionType):
             return value.__qualname__
         return None

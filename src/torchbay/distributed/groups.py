@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import datetime
+import itertools
 import os
 import struct
 import sys
@@ -24,6 +26,7 @@ Reduction: TypeAlias = Literal["sum", "min", "max"]
 
 _HOST_BACKEND = "gloo"
 _PARTING_SECONDS = 2.0
+_ARRIVAL_SECONDS = 1800.0
 _SHORT_BYTES = 126
 #: Whether a rank's bytes fit, and those bytes with their length.
 _SHORT_MESSAGE = struct.Struct(f"?{_SHORT_BYTES + 1}p")
@@ -35,6 +38,8 @@ _COMMON_TYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torc
 
 #: What `new_group` has made. Like torch's default group, they belong to the process.
 _further_groups: list[dist.ProcessGroup] = []
+#: The name of code that this rank runs while the others do not.
+_alone: contextvars.ContextVar[str] = contextvars.ContextVar("alone", default="")
 
 
 class Group(Protocol):
@@ -107,19 +112,28 @@ class TorchGroup:
     local_rank: int
     size: int
     backend: str
-    _host: dist.ProcessGroup | None
+    _host_group: dist.ProcessGroup
     _store: dist.Store
     #: False if the default group is the user's own, and outlives the run.
     _owns_default: bool
     #: How many of the further groups are older than this run.
     _older_groups: int
 
+    @property
+    def _host(self) -> dist.ProcessGroup:
+        if name := _alone.get():
+            raise MisconfigurationException(
+                f"{name} runs on rank {self.rank} alone, but made a collective call, which every "
+                "rank must make. Move that call into a callback that runs on every rank."
+            )
+        return self._host_group
+
     def barrier(self) -> None:
         dist.barrier(self._host)
 
     def reduce(self, tensor: torch.Tensor, op: Reduction) -> torch.Tensor:
-        group = self._host if tensor.is_cpu else None
-        dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), group)
+        host = self._host
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), host if tensor.is_cpu else None)
         return tensor
 
     def gather(self, packed: bytes) -> list[bytes]:
@@ -159,7 +173,7 @@ class TorchGroup:
         Not a barrier: that would pair up with a collective which a peer makes by mistake.
         """
         deadline = time.monotonic() + _PARTING_SECONDS
-        with contextlib.suppress(dist.DistError):  # The store's host has left, so all is over.
+        with contextlib.suppress(RuntimeError):  # The store has gone, so all is over.
             store.add("parted", 1)
             while store.add("parted", 0) < self.size and time.monotonic() < deadline:
                 time.sleep(0.002)
@@ -167,8 +181,25 @@ class TorchGroup:
 
 def stop_waiting(store: dist.Store, size: int) -> None:
     """Let every rank close its group at once, without waiting for the others."""
-    with contextlib.suppress(dist.DistError):  # The store has gone, and nobody waits on it.
+    with contextlib.suppress(RuntimeError):  # The store has gone, and nobody waits on it.
         store.add("parted", size)
+
+
+def abort_groups() -> None:
+    """From another thread: end the collectives that wait on a device for a peer that has gone."""
+    for group in filter(None, [*_further_groups, dist.group.WORLD]):
+        with contextlib.suppress(RuntimeError):  # This backend cannot, or the group is closed.
+            group.abort()
+
+
+@contextlib.contextmanager
+def running_alone(name: str) -> Iterator[None]:
+    """Inside, a collective call is refused, as it would pair up with some other of the peers'."""
+    token = _alone.set(name)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
 
 
 @contextlib.contextmanager
@@ -248,8 +279,15 @@ def join(
     limit = datetime.timedelta(seconds=timeout)
     # Processes start at different speeds, and `timeout` is meant for collectives.
     store.set(f"arrived/{rank}", "")
-    patience = max(limit, datetime.timedelta(minutes=30))
-    store.wait([f"arrived/{each}" for each in range(size)], patience)
+    deadline = time.monotonic() + max(timeout, _ARRIVAL_SECONDS)
+    # Not the store's own wait, which no signal ends.
+    missing = list(range(size))
+    while missing := [*itertools.dropwhile(lambda at: store.check([f"arrived/{at}"]), missing)]:
+        if time.monotonic() > deadline:
+            raise MisconfigurationException(
+                f"Rank {missing[0]} never joined the run. Every rank must start the same runs."
+            )
+        time.sleep(0.005)
     if is_new := not dist.is_initialized():
         hook = backend.hooks.distributed_backend
         chosen = hook() if hook else dist.get_default_backend_for_device(device)
@@ -261,8 +299,8 @@ def join(
         if getattr(excepthook, "__module__", None) == dist.init_process_group.__module__:
             sys.excepthook = excepthook  # torch would put one more "[rank0]:" before each line.
     name, older = str(dist.get_backend()), len(_further_groups)
-    needs_host = not is_new or name != _HOST_BACKEND
-    host = new_group(timeout, on_host=True) if needs_host else None
+    # Even beside gloo, which aborts the process if a message meets one of another size.
+    host = new_group(timeout, on_host=True)
     return TorchGroup(rank, local_rank, size, name, host, store, is_new, older)
 
 

@@ -81,9 +81,9 @@ class Engine:
     ) -> list[R]:
         """Call ``function(worker, *args, **kwargs)`` in each worker, and return results by rank.
 
-        One device runs in this process, and so does each rank of a cluster job: the list then
-        has one item. Otherwise the function, its arguments and its result are pickled by value,
-        and a worker's failure becomes a `WorkerError`.
+        This process is rank 0. In a cluster job it is one rank, and the list has one item. On
+        several devices of one machine, the other ranks get pickled copies of the function and its
+        arguments, and any rank's failure becomes a `WorkerError`.
         """
         given: object = function
         if not callable(given):

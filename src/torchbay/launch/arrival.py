@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import BinaryIO
+from pathlib import PurePath
 
 import attrs
 import torch
 
-from torchbay.launch import module_state, pickling, tensors
-from torchbay.launch.left_behind import default_device
-from torchbay.launch.module_state import Variable
+from torchbay.launch import pickling
+from torchbay.launch.module_state import Answer, Question, Variable, digests_of
 from torchbay.launch.output import OutputSetup
 from torchbay.launch.patches import Patches
-from torchbay.launch.pickling import Packer, Payload
+from torchbay.launch.pickling import Payload
+from torchbay.launch.refusals import NotSentError
 from torchbay.launch.relay import WorkerEnd
-from torchbay.launch.sources import Finder, Source, own_sources
-from torchbay.launch.switches import TorchSettings
+from torchbay.launch.sources import Finder, Source
 
 
 @attrs.frozen
@@ -26,83 +26,67 @@ class TaskMessage:
     """A task, and all that it needs of the caller's process."""
 
     imports: Sequence[str]
+    #: The module that provides the device, or "".
+    provider: str
     sources: dict[str, Source]
     output: OutputSetup
-    default_device: str
     patches: Patches
-    #: Holds `first`, the task, torch's settings, and the modules' variables that the task shares.
+    #: Holds the backend, and a function from a rank to its device. A server has neither.
+    placement: Payload | None
+    #: Holds the task, torch's settings, and the modules' variables that the task shares.
     payload: Payload
-
-
-def prepare(
-    what: str,
-    first: object,
-    task: object,
-    imports: Sequence[str],
-    patches: Patches,
-    arena: BinaryIO,
-) -> tuple[TaskMessage, module_state.Answers]:
-    """In the caller. `first` is unpickled ahead of the task, after `imports`."""
-    sources = own_sources()
-    packer = Packer(what, arena)
-    for value in (first, task, TorchSettings.current()):
-        packer.add(value)
-    shared = module_state.shared_with(packer, list(sources))
-    packer.add(shared)
-    setup = OutputSetup.current(), default_device(), patches
-    message = TaskMessage(imports, sources, *setup, packer.finish())
-    return message, module_state.Answers(arena, shared)
 
 
 class Receiver:
     """In the worker."""
 
-    def __init__(self, relay: WorkerEnd, arena: int) -> None:
-        self._relay, self._arena = relay, arena
+    def __init__(self, rank: int, relay: WorkerEnd, arena: int) -> None:
+        self._rank, self._relay, self._arena, self._caller = rank, relay, arena, os.getppid()
         self._finder = Finder(self._sync_variables)
         sys.meta_path.insert(0, self._finder)
         self._shared: dict[Variable, object] = {}
-        self._offloaded: list[tensors.Offloaded] = []
-        self._default_device = "cpu"
         self._device: torch.device | None = None
 
     def unpack(self, message: TaskMessage) -> Callable[..., object]:
         output, tell = message.output, self._relay.tell
-        self._finder.sources = message.sources
-        self._default_device = message.default_device
-        output.forward_streams(tell)
+        self._finder.sources, self._finder.provider = message.sources, message.provider
         output.forward_logging(tell)  # So that basicConfig in an import opens no file again.
-        with self._finder.unwatched():  # A vendor's package looks after its own state.
-            for name in message.imports:
-                importlib.import_module(name)
         with self._finder.importing():
-            for name in message.patches.modules:
+            for name in (*message.imports, *message.patches.modules):
                 importlib.import_module(name)
-            loaded = pickling.load(message.payload, self._arena)
-            task: Callable[..., object] = loaded.values[1]
-            settings, self._shared = loaded.values[2:]
-            self._offloaded += loaded.offloaded
+            if message.placement:
+                ((_, device_of),) = pickling.load(message.placement, self._arena)
+                self._device = device_of(self._rank)
+            task: Callable[..., object]
+            task, settings, self._shared = pickling.load(message.payload, self._arena, self._device)
         settings.apply()
+        message.patches.apply(self._device)
+        if message.placement:
+            message.patches.require_rest()
         output.forward_logging(tell)
-        output.forward_warnings(tell)
-        message.patches.apply()
+        output.filter_warnings()
         return task
 
-    def move_tensors_to(self, device: torch.device) -> None:
-        """Once the device is set up, put there what the script had on one of its kind."""
-        self._device = device
-        tensors.restore_devices(self._offloaded, device)
-        if (default := torch.device(self._default_device)).type != "cpu":
-            torch.set_default_device(device if default.type == device.type else default)
-
     def _sync_variables(self, modules: Sequence[str]) -> None:
-        answer = self._relay.ask(module_state.Question.about(modules, self._shared))
-        assert isinstance(answer, Payload)
+        has_read_rank = self._finder.has_read_rank
+        digests = digests_of(modules, without=() if has_read_rank else self._shared)
+        answer = self._relay.ask(Question(tuple(modules), digests, has_read_rank))
+        if isinstance(answer, NotSentError):
+            raise answer
+        assert isinstance(answer, Answer)
         with self._finder.importing():
-            loaded = pickling.load(answer, self._arena, list(self._shared.values()).__getitem__)
+            known = list(self._shared.values())
+            (changed,) = pickling.load(answer.payload, self._arena, self._device, known)
             shared = {each: value for each, value in self._shared.items() if each.module in modules}
-            for variable, value in (loaded.values[0] | shared).items():
-                variable.set(value)
-        self._offloaded += loaded.offloaded
-        if self._device is not None:
-            tensors.restore_devices(self._offloaded, self._device)
+            for variable, value in (changed | shared).items():
+                is_present = variable in digests
+                if variable not in answer.kept and not (
+                    is_present and self._is_id(variable, value)
+                ):
+                    variable.set(value)
+
+    def _is_id(self, variable: Variable, theirs: object) -> bool:
+        """Whether the variable differs from the caller's only by the id of the process."""
+        own = variable.get() if isinstance(theirs, int | str | PurePath) else None
+        is_alike = own is not None and type(own) is type(theirs)
+        return is_alike and str(own).replace(str(os.getpid()), str(self._caller)) == str(theirs)

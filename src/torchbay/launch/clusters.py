@@ -12,13 +12,21 @@ from typing_extensions import Self
 
 from torchbay.errors import MisconfigurationException
 
-#: Set in the workers that torchbay starts. Their ``RANK`` describes no job to join.
+#: Set in the ranks of a run that torchbay starts. Their ``RANK`` describes no job to join.
 LOCAL_WORKER = "TORCHBAY_LOCAL_WORKER"
 
 _LOOPBACK = "127.0.0.1"
 # Below the ports that Linux hands out by itself.
 _PORTS = range(15000, 29000)
 _TASKS_PER_NODE = re.compile(r"(\d{1,9})(?:\(x(\d{1,9})\))?")
+# The last three are MPICH's, MVAPICH's and JSM's.
+_SIZES = (
+    "WORLD_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "JSM_NAMESPACE_SIZE",
+)
 _TO_RUN_ALONE = "To run this process on its own, set RANK=0 and WORLD_SIZE=1."
 
 
@@ -163,7 +171,7 @@ def detect_cluster() -> Cluster | None:
             return found if found.size > 1 else None
     if _has("LOCAL_RANK", "NODE_RANK"):  # Lightning's own workers, which it joins itself.
         return None
-    for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
+    for name in _SIZES:
         if (size := _number(name) or 0) > 1:
             raise MisconfigurationException(
                 f"{name}={size} says that this is one of several processes, but its rank is "

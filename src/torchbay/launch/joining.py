@@ -14,7 +14,7 @@ import torch
 from torchbay.core.messages import warn
 from torchbay.distributed.groups import join, require_backend
 from torchbay.errors import MisconfigurationException
-from torchbay.launch.clusters import Cluster
+from torchbay.launch.clusters import Cluster, Torchrun
 from torchbay.launch.config import LaunchConfig, Process
 from torchbay.launch.rendezvous import Rendezvous, wait_for_ranks
 from torchbay.launch.termination import Terminated
@@ -44,12 +44,25 @@ def place_in(
             raise
         return placement
     if (count := len(placement.parallel_devices)) == wanted or _sees_one_device(placement, wanted):
+        if parse_request(devices).devices is None:
+            _warn_of_idle_devices(cluster, placement)
         return placement
     raise MisconfigurationException(
         f"devices={devices!r} gives {count} device(s), but {cluster.launcher} started {wanted} "
         "process(es) on this machine, and each needs one. Pass devices='auto', or change "
         f"{cluster.count_option}."
     )
+
+
+def _warn_of_idle_devices(cluster: Cluster, placement: Placement) -> None:
+    present = Backend(placement.name, placement.accelerator).auto_count()
+    # torchrun's count is always the user's own, but a scheduler's may be its default.
+    if present > (used := len(placement.parallel_devices)) and not isinstance(cluster, Torchrun):
+        warn(
+            f"This machine has {present} devices, but {cluster.launcher} started {used} "
+            f"process(es) here, so {present - used} stay idle. Set {cluster.count_option} to "
+            f"{present}, or pass devices={used} if that is what you want."
+        )
 
 
 def _sees_one_device(placement: Placement, wanted: int) -> bool:

@@ -1,32 +1,43 @@
-"""One process for each device, joined by torch.distributed."""
+"""One process for each device: this one as rank 0, and new interpreters as the others."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 import os
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import attrs
 import torch
 import torch.distributed as dist
 
-from torchbay.distributed.groups import Group, join, require_backend, stop_waiting
+from torchbay.distributed.dtensors import is_sharded
+from torchbay.distributed.groups import join, require_backend, stop_waiting
 from torchbay.distributed.routes import LOOPBACK_INTERFACE
+from torchbay.distributed.trees import leaves, map_leaves
+from torchbay.errors import MisconfigurationException
 from torchbay.launch.child import Child
 from torchbay.launch.clusters import LOCAL_WORKER
 from torchbay.launch.config import LaunchConfig, Process
 from torchbay.launch.joining import run_in_cluster
-from torchbay.launch.processes import run_processes
-from torchbay.launch.termination import Terminated
+from torchbay.launch.module_state import Digests, digests_of
+from torchbay.launch.processes import Pool
+from torchbay.launch.rank_zero import STORE, RankZero
+from torchbay.launch.sources import Finder
+from torchbay.launch.termination import DeferredTermination, Terminated
 from torchbay.launch.threads import threads_per_worker
 
 R = TypeVar("R")
 
+_launching = threading.Lock()
+
 
 def launch(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
-    """Run `task` once for each device: here, in the job that exists, or in new processes."""
+    """Run `task` once for each device: here alone, in the job that exists, or with new peers."""
     devices = config.devices
     if (config.cluster.size if config.cluster else len(devices)) == 1:
         return [task(Process(devices[0]))]
@@ -34,24 +45,21 @@ def launch(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
         return [run_in_cluster(config, config.cluster, task)]
     require_backend(config.backend, devices[0])
     run = functools.partial(_run_rank, config, task)
-    size = len(devices)
-    return run_processes(config, run, [_environment(rank, size) for rank in range(size)])
-
-
-def process_of(child: Child, device: torch.device, connect: Callable[[], Group]) -> Process:
-    """A worker that torchbay has started, whose device tensors move once its device is set up."""
-
-    def move_and_connect() -> Group:
-        child.move_tensors_to(device)
-        return connect()
-
-    return Process(device, move_and_connect, child.report)
+    own, *others = (_environment(rank, len(devices)) for rank in range(len(devices)))
+    probe = functools.partial(_probe, dict(os.environ), own)
+    with _only_run(), Pool(dict(enumerate(others, 1))) as pool:
+        with DeferredTermination() as termination:
+            pool.send_run(config, run, list(devices).__getitem__, probe)
+            pool.wait(lambda: termination.is_requested or (pool.is_ready and not pool.failures))
+        with _as_rank_0(own):
+            result = RankZero(pool, config).run(run)
+    return [_on_host(result), *pool.results()]
 
 
 def _run_rank(config: LaunchConfig, task: Callable[[Process], R], child: Child) -> R:
     devices = config.devices
     # A file needs no port, and torch's TCP store would listen on every interface.
-    store = dist.FileStore(str(Path(child.folder, "store")), -1)
+    store = dist.FileStore(str(Path(child.folder, STORE)), -1)
     connect = functools.partial(
         join,
         config.backend,
@@ -69,13 +77,56 @@ def _run_rank(config: LaunchConfig, task: Callable[[Process], R], child: Child) 
         if not (isinstance(error, Terminated) and error.was_deferred):
             stop_waiting(store, len(devices))
 
-    process = process_of(child, devices[child.rank], connect)
-    return task(attrs.evolve(process, on_failure=on_failure))
+    return task(Process(devices[child.rank], connect, on_failure))
+
+
+@contextlib.contextmanager
+def _only_run() -> Iterator[None]:
+    if dist.is_initialized() or not _launching.acquire(blocking=False):
+        raise MisconfigurationException(
+            "This process would be rank 0 of a run on several devices, but another run or "
+            "torch.distributed's default group is active in it, and a process can have only one. "
+            "Start the runs one after another or from separate processes, and call "
+            "torch.distributed.destroy_process_group() for a group of your own."
+        )
+    try:
+        yield
+    finally:
+        _launching.release()
+
+
+@contextlib.contextmanager
+def _as_rank_0(variables: Mapping[str, str]) -> Iterator[None]:
+    """Give this process what the other ranks were started with, and then take it back."""
+    before = {name: os.environ.get(name) for name in variables}
+    threads, excepthook = torch.get_num_threads(), sys.excepthook
+    try:
+        os.environ.update(variables)
+        if not before["OMP_NUM_THREADS"]:
+            torch.set_num_threads(int(variables["OMP_NUM_THREADS"]))
+        yield
+    except BaseException:
+        # torch names groups by a count that only this resets, also after a join that failed.
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.destroy_process_group()
+        raise
+    finally:
+        torch.set_num_threads(threads)
+        sys.excepthook = excepthook  # torch's would put "[rank0]:" before each line.
+        _set_variables(before)
+
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _environment(rank: int, size: int) -> dict[str, str]:
     threads = min(threads_per_worker(size), torch.get_num_threads())
-    seed = os.environ.get("PYTHONHASHSEED", "")
     return {
         LOCAL_WORKER: "1",
         "RANK": str(rank),
@@ -85,6 +136,40 @@ def _environment(rank: int, size: int) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
-        # Or each rank would have its own order for a set of strings, and its own `hash(word)`.
-        "PYTHONHASHSEED": seed if seed.isdecimal() else str(hash(__name__) % 2**32),
     }
+
+
+def _on_host(result: R) -> R:
+    """As the other ranks' results arrive."""
+
+    def is_on_device(each: object) -> bool:
+        is_elsewhere = isinstance(each, torch.Tensor) and not (each.is_cpu or each.is_meta)
+        return is_elsewhere and not is_sharded(each)
+
+    if not any(map(is_on_device, leaves(result))):
+        return result
+    moved: R = map_leaves(result, lambda tensor, _: tensor.detach().cpu(), is_on_device)
+    return moved
+
+
+def _probe(
+    script: Mapping[str, str], main: Mapping[str, str], modules: Sequence[str]
+) -> list[Digests]:
+    """The modules' variables after a fresh import, as `module_state.Probe` describes."""
+    rank_0 = {name: value for name, value in main.items() if name.endswith(("RANK", "SIZE"))}
+    alone = {name: script.get(name) for name in rank_0}
+    with Pool({rank: {} for rank in range(3)}) as pool:
+        pool.send_call(functools.partial(_import_afresh, modules, [alone, rank_0, rank_0]))
+        pool.wait(lambda: False)
+    return pool.results()
+
+
+def _import_afresh(
+    modules: Sequence[str], variables: Sequence[Mapping[str, str | None]], child: Child
+) -> Digests:
+    _set_variables(variables[child.rank])
+    (finder,) = (each for each in sys.meta_path if isinstance(each, Finder))
+    finder.on_import = lambda names: None
+    for module in modules:
+        importlib.import_module(module)
+    return digests_of(modules)

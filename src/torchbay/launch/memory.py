@@ -7,7 +7,6 @@ into one file that has no name, which each worker maps copy on write.
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import io
 import mmap
 import os
@@ -85,16 +84,6 @@ class Spans:
     def add(self, owner: object, address: int, size: int, storage: int) -> int:
         self._spans.append(_Span(address, address + size, storage, owner))
         return len(self._spans) - 1
-
-    def digest(self) -> bytes:
-        total = hashlib.sha256()
-        for span in self._spans:
-            size = span.end - span.address
-            if found := self.file_maps.find(span.address, size):
-                total.update(repr((found.file, span.address - found.address)).encode())
-            else:
-                total.update(_memory(span.address, size))
-        return total.digest()
 
     def write(self, arena: BinaryIO | None) -> Layout:
         """Without an arena, all bytes go into the layout, those of mapped files too."""

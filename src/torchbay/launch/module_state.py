@@ -1,31 +1,28 @@
 """Values that the script changed in its own modules, which a worker imports afresh.
 
 Having imported some, a worker sends a digest of each of their variables. The caller answers with
-the values that differ, so the cost follows the modules that are really used.
+the values that differ, so only the modules that are really used are sent.
 """
 
 from __future__ import annotations
 
-import ast
 import enum
 import functools
 import importlib
-import linecache
-import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 import attrs
 
-from torchbay.core.messages import first_names, warn
-from torchbay.errors import MisconfigurationException
-from torchbay.launch.pickling import USE_TORCHRUN, Packer, Payload, digest, pack
+from torchbay.core.messages import first_names
+from torchbay.launch.fingerprints import fingerprint
+from torchbay.launch.pickling import Packer, Payload, can_pickle, pack
 from torchbay.launch.references import ATOMS
+from torchbay.launch.refusals import NotSentError, not_sent
 from torchbay.launch.sources import is_edited, is_own, namespace
 
-_PER_PROCESS = re.compile(r"""["'](LOCAL_)?(RANK|WORLD_SIZE)["']|\bgetpid\b""")
 _DEEPEST = 20
 
 
@@ -46,18 +43,34 @@ class Variable:
         setattr(functools.reduce(getattr, self.holder, sys.modules[self.module]), self.name, value)
 
 
+Digests: TypeAlias = Mapping[Variable, str | None]
+#: What new processes make of some modules: as the script's did, as rank 0, and as rank 0 again.
+Probe: TypeAlias = Callable[[tuple[str, ...]], Sequence[Digests]]
+
+
 @attrs.frozen
 class Question:
-    modules: Sequence[str]
-    digests: Mapping[Variable, bytes]
-
-    @classmethod
-    def about(cls, modules: Sequence[str], shared: Mapping[Variable, object]) -> Question:
-        found = (pair for module in modules for pair in variables_of(module))
-        return cls(modules, {each: digest(value) for each, value in found if each not in shared})
+    modules: tuple[str, ...]
+    digests: Digests
+    #: Whether importing the modules looked at ``RANK`` or its like.
+    has_read_rank: bool = False
 
 
-def variables_of(module: str) -> Iterator[tuple[Variable, object]]:
+@attrs.frozen
+class Answer:
+    #: Holds the variables to set.
+    payload: Payload
+    #: The variables that each rank computes for itself.
+    kept: set[Variable]
+
+
+def digests_of(modules: Iterable[str], without: Iterable[Variable] = ()) -> Digests:
+    skipped = set(without)
+    found = (pair for module in modules for pair in _variables(module))
+    return {each: fingerprint(value) for each, value in found if each not in skipped}
+
+
+def _variables(module: str) -> Iterator[tuple[Variable, object]]:
     yield from _members(module)
     for path, function in _functions(module):
         for defaults in ("__defaults__", "__kwdefaults__"):
@@ -65,17 +78,25 @@ def variables_of(module: str) -> Iterator[tuple[Variable, object]]:
 
 
 def _members(module: str) -> Iterator[tuple[Variable, object]]:
-    """Those of the module, and of its classes."""
-    for name, value in list(namespace(sys.modules.get(module)).items()):
-        if not name.isidentifier() or name.startswith("__"):
-            continue
-        if namespace(value).get("__name__") != f"{module}.{name}":  # Not a package's submodule.
-            yield Variable(module, (), name), value
-        is_own_class = issubclass(type(value), type) and value.__module__ == module
-        if is_own_class and not issubclass(value, enum.Enum):
-            for member, each in vars(value).items():
-                if not member.startswith(("__", "_abc_")) or isinstance(each, FunctionType):
-                    yield Variable(module, (name,), member), each
+    """Those of the module, and of the classes, functions and enum members that it defines."""
+    opened: set[int] = set()
+
+    def inside(path: tuple[str, ...], holder: object) -> Iterator[tuple[Variable, object]]:
+        is_enum = issubclass(type(holder), enum.EnumMeta | enum.Enum)
+        for name, value in list((vars(holder) if path else namespace(holder)).items()):
+            is_special = name.startswith(("__", "_abc_")) or (is_enum and name.startswith("_"))
+            is_method = bool(path) and type(value) is FunctionType and name != "__wrapped__"
+            is_submodule = namespace(value).get("__name__") == f"{module}.{name}"
+            if not name.isidentifier() or is_submodule or (is_special and not is_method):
+                continue
+            if not (is_enum and (is_special or type(value) is holder)):
+                yield Variable(module, path, name), value
+            is_holder = issubclass(type(value), type | FunctionType | enum.Enum)
+            if is_holder and value.__module__ == module and id(value) not in opened:
+                opened.add(id(value))
+                yield from inside((*path, name), value)
+
+    return inside((), sys.modules.get(module))
 
 
 def _functions(module: str) -> Iterator[tuple[tuple[str, ...], FunctionType]]:
@@ -100,12 +121,8 @@ def shared_with(packer: Packer, modules: Sequence[str]) -> dict[Variable, object
     found = [pair for module in modules for pair in _members(module) if _has_identity(pair[1])]
     sent = packer.ids() if found else set()
     shared = {variable: value for variable, value in found if id(value) in sent}
-    kept = {module: _per_process_names(module) for module in {each.module for each in shared}}
-    return {
-        variable: value
-        for variable, value in _library_objects_by_name(shared).items()
-        if variable.name not in kept[variable.module] and not isinstance(value, _Imported)
-    }
+    named = _library_objects_by_name(shared)
+    return {each: value for each, value in named.items() if not isinstance(value, _Imported)}
 
 
 def _has_identity(value: object) -> bool:
@@ -118,65 +135,82 @@ def _has_identity(value: object) -> bool:
 class Answers:
     """The caller's side. Its workers get the same answer to the same question."""
 
-    def __init__(self, arena: BinaryIO, shared: Mapping[Variable, object]) -> None:
-        self._arena, self._shared = arena, shared
+    def __init__(
+        self, arena: BinaryIO, shared: Mapping[Variable, object], probe: Probe | None = None
+    ) -> None:
+        self._arena, self._shared, self._probe = arena, shared, probe and functools.cache(probe)
         self._keys = {id(value): key for key, value in enumerate(shared.values())}
-        self._digests: dict[Variable, bytes] = {}
-        self._checked: set[str] = set()
+        #: By module: each variable's value and digest, as they were when it was noted.
+        self._noted: dict[str, dict[Variable, tuple[object, str | None]]] = {}
         self._payloads: dict[tuple[Variable, ...], Payload] = {}
+        #: Whether this process has started to run rank 0, which may change its modules.
+        self.is_running = False
 
-    def to(self, question: Question) -> Payload:
-        changed: dict[Variable, object] = {}
+    def note(self, module: str) -> dict[Variable, tuple[object, str | None]]:
+        """Remember the module as it is now, for a worker that imports it later."""
+        if module not in self._noted:
+            found = dict(_variables(module))
+            self._noted[module] = {k: (v, fingerprint(v, self._keys)) for k, v in found.items()}
+        return self._noted[module]
+
+    def to(self, question: Question) -> Answer:
         for module in question.modules:
-            self._warn_if_edited(module)
-            own = {
-                variable: value
-                for variable, value in variables_of(module)
-                if variable not in self._shared
-                and self._digest(variable, value) != question.digests.get(variable)
-            }
-            kept = _per_process_names(module) if own else set()
-            changed |= {each: value for each, value in own.items() if each.name not in kept}
+            if is_edited(module, (function for _, function in _functions(module))):
+                raise not_sent(
+                    f"The file of the module {module} was edited after the script imported it, "
+                    "so the other ranks would run other code than this process",
+                    "Reload the module",
+                )
+        noted = {k: v for module in question.modules for k, v in self.note(module).items()}
+        kept = self._per_rank(question, {each: value for each, (value, _) in noted.items()})
+        changed = {
+            each: value
+            for each, (value, digest) in noted.items()
+            if each not in self._shared and each not in kept
+            if digest is None or digest != question.digests.get(each)
+        }
         if (key := tuple(changed)) not in self._payloads:
-            self._payloads[key] = self._pack(_library_objects_by_name(changed))
-        return self._payloads[key]
+            payload = self._pack(_library_objects_by_name(changed))
+            for each, value in changed.items() if self.is_running else ():
+                if fingerprint(value, self._keys) != noted[each][1]:
+                    raise not_sent(
+                        f"A rank imported {each.module} during the run, when rank 0 had already "
+                        f"changed {each}, so the value that the script gave it is gone",
+                        "Use a name that is imported at the top of a file",
+                    )
+            self._payloads[key] = payload
+        return Answer(self._payloads[key], kept)
 
-    def _warn_if_edited(self, module: str) -> None:
-        if module not in self._checked and is_edited(module, (f for _, f in _functions(module))):
-            warn(
-                f"The file of the module {module} was edited after the script imported it, so the "
-                "workers run the new code while this process runs the old code. Reload the "
-                "module, or start the script again."
+    def _per_rank(self, question: Question, values: Mapping[Variable, object]) -> set[Variable]:
+        """The variables that depend on the rank or on the number of ranks."""
+        if not (question.has_read_rank and self._probe):
+            return set()
+        alone, main, again = self._probe(question.modules)
+        found = {
+            each
+            for each in values
+            if main.get(each) == again.get(each)  # Not a random number, or the time.
+            if not main.get(each) == alone.get(each) == question.digests.get(each)
+        }
+        if wrong := [str(each) for each in found if fingerprint(values[each]) != main.get(each)]:
+            raise not_sent(
+                f"{first_names(sorted(wrong))} depends on RANK or WORLD_SIZE, and this process "
+                "does not have rank 0's value: it imported the module before those were set, or "
+                "changed the value afterwards",
+                "Use worker.rank and worker.world_size instead",
             )
-        self._checked.add(module)
-
-    def _digest(self, variable: Variable, value: object) -> bytes:
-        if variable not in self._digests:
-            self._digests[variable] = digest(value, self._keys)
-        return self._digests[variable]
+        return found
 
     def _pack(self, changed: dict[Variable, object]) -> Payload:
         try:
             return pack("The modules' variables", changed, self._arena, self._keys)
-        except MisconfigurationException:
-            stuck = [each for each, value in changed.items() if not self._pickles(value)]
-        # A module's changes are sent all or not at all: a flag may say that its open file is ready.
-        modules = {each.module for each in stuck}
-        left = [str(each) for each in changed if each.module in modules]
-        warn(
-            f"The script changed {first_names(left, most=10)}, but the workers will have the "
-            f"values of a fresh import, because {stuck[0]} cannot be pickled. Set such values "
-            f"inside the worker, {USE_TORCHRUN}."
-        )
-        rest = {each: value for each, value in changed.items() if each.module not in modules}
-        return pack("The modules' variables", rest, self._arena, self._keys)
-
-    def _pickles(self, value: object) -> bool:
-        try:
-            Packer("It", self._arena, self._keys).add(value)
-        except MisconfigurationException:
-            return False
-        return True
+        except NotSentError as error:
+            stuck = [str(each) for each in changed if not can_pickle(changed[each], self._keys)]
+            raise not_sent(
+                f"The script changed {first_names(stuck, most=10)}, which cannot be pickled, so "
+                "the other ranks would have the value of a fresh import",
+                "Set such values inside the worker",
+            ) from error
 
 
 @attrs.frozen
@@ -205,20 +239,3 @@ def _library_objects_by_name(changed: dict[Variable, object]) -> dict[Variable, 
                 if id(value) in wanted and not name.startswith("_"):
                     homes.setdefault(id(value), _Imported(module, name))
     return {each: homes.get(id(value), value) for each, value in changed.items()}
-
-
-def _per_process_names(module: str) -> set[str]:
-    """The variables that a module computes from its process's rank or id, as it is imported."""
-    source = "".join(linecache.getlines(namespace(sys.modules[module])["__file__"]))
-    names: set[str] = set()
-    for statement in ast.parse(source).body if _PER_PROCESS.search(source) else ():
-        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            if _PER_PROCESS.search(ast.unparse(statement)):
-                names.add(statement.name)
-            continue
-        if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
-            continue
-        used = [each for each in ast.walk(statement) if isinstance(each, ast.Name)]
-        if _PER_PROCESS.search(ast.unparse(statement)) or any(each.id in names for each in used):
-            names |= {each.id for each in used if isinstance(each.ctx, ast.Store)}
-    return names

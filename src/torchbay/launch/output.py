@@ -1,22 +1,19 @@
-"""What workers log, warn of and print. It reaches the caller's own handlers and streams."""
+"""Sending what workers log to the caller's handlers, and giving them its warning filters."""
 
 from __future__ import annotations
 
-import io
 import logging
 import numbers
 import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TextIO, TypeAlias
+from typing import TypeAlias
 
 import attrs
-from typing_extensions import Buffer
 
 Tell: TypeAlias = Callable[[object], None]
 
-_STREAMS = {"stdout": 1, "stderr": 2}
 _PLAIN = (str, int, float, bool, type(None))
 
 
@@ -46,8 +43,6 @@ class OutputSetup:
     loggers: list[_LoggerSetup]
     disabled_level: int
     filters: list[_Filter]
-    #: The streams that the caller has replaced, as a notebook does, and whether each is a terminal.
-    streams: dict[str, bool]
 
     @classmethod
     def current(cls) -> OutputSetup:
@@ -66,18 +61,7 @@ class OutputSetup:
             for action, message, categories, module, line in warnings.filters
             for category in (categories if isinstance(categories, tuple) else [categories])
         ]
-        streams = {
-            name: hasattr(stream, "isatty") and stream.isatty()
-            for name in _STREAMS
-            if (stream := getattr(sys, name)) not in (None, getattr(sys, f"__{name}__"))
-        }
-        return cls(loggers, logging.root.manager.disable, filters, streams)
-
-    def forward_streams(self, tell: Tell) -> None:
-        for name, is_terminal in self.streams.items():
-            raw = io.BufferedWriter(_RawStream(name, is_terminal, tell))
-            stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", line_buffering=True)
-            setattr(sys, name, stream)
+        return cls(loggers, logging.root.manager.disable, filters)
 
     def forward_logging(self, tell: Tell) -> None:
         logging.disable(self.disabled_level)
@@ -92,18 +76,7 @@ class OutputSetup:
             if setup.handled_from is not None:
                 logger.addHandler(_Forwarder(setup.name, setup.handled_from, tell))
 
-    def forward_warnings(self, tell: Tell) -> None:
-        def show(
-            message: Warning | str,
-            category: type[Warning],
-            filename: str,
-            lineno: int,
-            file: TextIO | None = None,
-            line: str | None = None,
-        ) -> None:
-            tell(Warned(str(message), tuple(map(_name, category.__mro__)), filename, lineno))
-
-        warnings.showwarning = show
+    def filter_warnings(self) -> None:
         warnings.resetwarnings()
         # Not `filterwarnings`, which cannot make the exact matches that Python's defaults have.
         filters: list[object] = vars(warnings)["filters"]
@@ -118,44 +91,13 @@ class Logged:
     logger: str
     fields: dict[str, object]
 
-
-@attrs.frozen
-class Warned:
-    text: str
-    #: Its class, and then those above it.
-    categories: tuple[str, ...]
-    file: str
-    line: int
-
-
-@attrs.frozen
-class Printed:
-    stream: str
-    text: str
-
-
-class OutputSink:
-    """The caller's side."""
-
-    def __init__(self) -> None:
-        self._first_to_warn: dict[Warned, int] = {}
-
-    def show(self, message: object, rank: int) -> None:
-        if isinstance(message, Printed):
-            stream = getattr(sys, message.stream)
-            stream.write(message.text)
-            stream.flush()
-        elif isinstance(message, Logged):
-            record = logging.makeLogRecord(message.fields)
-            if logging.getLogger(record.name).filter(record):
-                for handler in logging.getLogger(message.logger).handlers:
-                    if record.levelno >= handler.level:
-                        handler.handle(record)
-        elif isinstance(message, Warned) and self._first_to_warn.setdefault(message, rank) == rank:
-            category = next(filter(None, map(_loaded, message.categories)))
-            # The worker has applied the filters. A class of warnings may want other arguments.
-            warning = category.__new__(category, message.text)
-            warnings.showwarning(warning, category, message.file, message.line)
+    def handle(self) -> None:
+        """In the caller."""
+        record = logging.makeLogRecord(self.fields)
+        if logging.getLogger(record.name).filter(record):
+            for handler in logging.getLogger(self.logger).handlers:
+                if record.levelno >= handler.level:
+                    handler.handle(record)
 
 
 class _Forwarder(logging.Handler):
@@ -171,25 +113,6 @@ class _Forwarder(logging.Handler):
             self._tell(Logged(self._logger, fields))
         except Exception:  # noqa: BLE001 - as in any handler, this prints it
             self.handleError(record)
-
-
-class _RawStream(io.RawIOBase):
-    def __init__(self, name: str, is_terminal: bool, tell: Tell) -> None:
-        self._stream, self._is_terminal, self._tell = name, is_terminal, tell
-
-    def write(self, data: Buffer, /) -> int:
-        written = bytes(data)
-        self._tell(Printed(self._stream, written.decode(errors="replace")))
-        return len(written)
-
-    def writable(self) -> bool:
-        return True
-
-    def isatty(self) -> bool:
-        return self._is_terminal
-
-    def fileno(self) -> int:
-        return _STREAMS[self._stream]
 
 
 class _ByName(type):

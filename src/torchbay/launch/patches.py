@@ -1,9 +1,14 @@
-"""What the script has changed in installed libraries. Plain values are sent; the rest warns."""
+"""What the script has changed in installed libraries. Plain values are sent; the rest is refused.
+
+A library also changes its own variables as it runs, and to copy those would break it. So only the
+places that the user's code assigns to, or that hold the user's code, are compared.
+"""
 
 from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import importlib
 import linecache
 import sys
@@ -12,14 +17,19 @@ from collections.abc import Collection, Iterator
 from types import FunctionType
 
 import attrs
+import torch
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from torchbay.launch.left_behind import warn_of_left_behind
+from torchbay.core.messages import first_names
+from torchbay.launch.fingerprints import fingerprint
 from torchbay.launch.module_state import Variable
-from torchbay.launch.pickling import digest
 from torchbay.launch.references import ATOMS
+from torchbay.launch.refusals import not_sent
 from torchbay.launch.sources import is_own, namespace
 
-# Their hooks show errors and warnings, which the caller still does for its workers.
+# Their hooks only show errors and warnings.
 _REPORTERS = ("sys", "threading", "warnings")
 
 
@@ -27,34 +37,67 @@ _REPORTERS = ("sys", "threading", "warnings")
 class Patches:
     values: dict[Variable, object] = attrs.field(factory=dict)
     #: For all that is no plain value.
-    digests: dict[Variable, bytes] = attrs.field(factory=dict)
+    digests: dict[Variable, str | None] = attrs.field(factory=dict)
     #: The user's modules that define these. Importing one may patch the same again.
     modules: list[str] = attrs.field(factory=list)
+    #: The classes of the active torch function modes and dispatch modes.
+    modes: list[str] = attrs.field(factory=list)
+    default_device: str = "cpu"
 
     @classmethod
     def current(cls, modules: Collection[str]) -> Patches:
-        """Those that the script has made, and those that hold code from `modules`."""
-        found = dict([*_holding_code_of({"__main__", *modules}), *_assigned_by_script()])
+        """Those that the script and `modules` have made."""
+        own = ["__main__", *modules]
+        assigned = (pair for module in own for pair in _assigned_by(module))
+        found = dict([*_holding_code_of(set(own)), *assigned])
         values = {each: value for each, value in found.items() if type(value) in ATOMS}
-        digests = {each: digest(each.get()) for each in found if each not in values}
+        digests = {each: fingerprint(each.get()) for each in found if each not in values}
         homes = set(map(_home, found.values()))
-        return cls(values, digests, [each for each in modules if each in homes])
+        # ``torch.get_default_device()`` would start the device's runtime.
+        devices = ["cpu", *(each.device for each in _modes() if isinstance(each, DeviceContext))]
+        defining = [each for each in modules if each in homes]
+        return cls(values, digests, defining, _mode_names(), str(devices[-1]))
 
-    def apply(self) -> None:
+    def apply(self, device: torch.device | None) -> None:
         """In the worker, once it has imported `modules` and what its task needs."""
         for variable, value in self.values.items():
             importlib.import_module(variable.module)
             variable.set(value)
-        missing = [each for each, wanted in self.digests.items() if _digest_here(each) != wanted]
-        warn_of_left_behind([f"the script's patch of {each}" for each in missing])
+        if (default := torch.device(self.default_device)).type != "cpu":
+            is_own_kind = device is not None and device.type == default.type
+            torch.set_default_device(device if is_own_kind else default)
+
+    def require_rest(self) -> None:
+        """Refuse to go on without what the worker's imports have not set up again."""
+        missing = [f"the active {each}" for each in self.modes if each not in _mode_names()]
+        missing += (
+            f"the script's patch of {each}"
+            for each, wanted in self.digests.items()
+            if _digest_here(each) != wanted
+        )
+        if missing:
+            raise not_sent(
+                f"The other ranks would run without {first_names(missing, most=10)}, which cannot "
+                "be sent to another process",
+                "Set these up inside the worker",
+            )
 
 
-def _digest_here(variable: Variable) -> bytes | None:
+def _modes() -> list[object]:
+    function_modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return [*function_modes, *_get_current_dispatch_mode_stack()]
+
+
+def _mode_names() -> list[str]:
+    return [type(each).__name__ for each in _modes() if not isinstance(each, DeviceContext)]
+
+
+def _digest_here(variable: Variable) -> str | None:
     try:
         importlib.import_module(variable.module)
-        return digest(variable.get())
+        return fingerprint(variable.get())
     except (ImportError, AttributeError):
-        return None
+        return "absent"
 
 
 def _is_library(name: str) -> bool:
@@ -84,13 +127,13 @@ def _home(value: object) -> str | None:
     return home if isinstance(home, str) else None
 
 
-def _assigned_by_script() -> Iterator[tuple[Variable, object]]:
+def _assigned_by(module: str) -> Iterator[tuple[Variable, object]]:
     """The targets of lines such as ``ImageFile.LOAD_TRUNCATED_IMAGES = True``, as they are now."""
-    script = namespace(sys.modules.get("__main__"))
+    known = namespace(sys.modules.get(module))
     # IPython keeps its cells in `_ih`.
-    cells = script.get("_ih") or ["".join(linecache.getlines(script.get("__file__") or ""))]
+    cells = known.get("_ih") or ["".join(linecache.getlines(known.get("__file__") or ""))]
     for root, *path, name in (target for cell in cells for target in _targets(cell)):
-        holder: object = script.get(root, sys.modules.get(root))
+        holder: object = known.get(root, sys.modules.get(root))
         for step in path:
             holder = _members(holder).get(step)
         if isinstance(holder, type):
@@ -107,12 +150,24 @@ def _members(holder: object) -> dict[str, object]:
     return dict(vars(holder)) if issubclass(type(holder), type) else namespace(holder)
 
 
+@functools.lru_cache(maxsize=4096)
 def _targets(source: str) -> list[list[str]]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Running it has shown them.
-            nodes = ast.walk(ast.parse(source))
+            nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):  # A cell that failed, or a file that is no source.
         return []
-    stores = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
-    return [ast.unparse(each).split(".") for each in stores]
+    targets, imported = [], {}
+    for node in nodes:
+        match node:
+            case ast.Attribute(ctx=ast.Store()):
+                targets.append(ast.unparse(node).split("."))
+            case ast.Call(func=ast.Name("setattr"), args=[holder, ast.Constant(str(name)), _]):
+                targets.append([*ast.unparse(holder).split("."), name])
+            case ast.Import(names):
+                imported |= {each.asname: [each.name] for each in names if each.asname}
+            case ast.ImportFrom(str(module), names, 0):
+                imported |= {each.asname or each.name: [module, each.name] for each in names}
+    # What a function imports is not among its module's variables.
+    return targets + [[*imported[root], *rest] for root, *rest in targets if root in imported]

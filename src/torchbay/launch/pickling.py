@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import importlib
 import io
 import linecache
@@ -15,7 +14,7 @@ import pkgutil
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, BinaryIO
 
@@ -26,13 +25,10 @@ import torch
 from torch import nn
 
 from torchbay.core.messages import describe_error
-from torchbay.errors import MisconfigurationException
 from torchbay.launch import references, rewrapping, tensors
 from torchbay.launch.memory import Layout, SpanReader, Spans
+from torchbay.launch.refusals import NotSentError, not_sent
 from torchbay.launch.sources import cannot_be_imported, namespace
-
-#: The remedy for anything that cannot be sent to a worker.
-USE_TORCHRUN = "or start the script with torchrun, which runs the whole script on each rank"
 
 # A class that went by value must come back as itself: cloudpickle would overwrite its methods
 # with copies, which no longer see the script's variables. The key is its id in the caller.
@@ -40,8 +36,8 @@ _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDiction
 _received_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 _by_value_lock = threading.RLock()
 
-# Each process has its own. After `from random import choice`, a copy would follow no seed.
-_SINGLETONS = {
+#: Each process has its own. After `from random import choice`, a copy would follow no seed.
+SINGLETONS = {
     id(pkgutil.resolve_name(name)): name
     for name in (
         "random:_inst",
@@ -57,14 +53,6 @@ _CACHED_FUNCTION = type(functools.cache(print))
 class Payload:
     pickled: bytes
     layout: Layout
-
-
-@attrs.frozen
-class Loaded:
-    #: Any: only the sender knows what it sent.
-    values: list[Any]
-    #: The tensors that left a device.
-    offloaded: list[tensors.Offloaded]
 
 
 class Packer:
@@ -88,11 +76,13 @@ class Packer:
                 self._pickler.dump(value)
         except Exception as error:
             name = references.name_within(value, self._pickler.latest)
-            raise MisconfigurationException(
+            refusal = not_sent(
                 f"{self._what} cannot be sent to another process"
-                f"{f' because of {name}' if name else ''} ({describe_error(error)[:300]}). "
-                f"Create generators, locks and open files inside the worker, {USE_TORCHRUN}."
-            ) from error
+                f"{f' because of {name}' if name else ''} ({describe_error(error)[:300]})",
+                "Create generators, locks and open files inside the worker",
+            )
+            refusal.culprit = self._pickler.latest
+            raise refusal from error
 
     def ids(self) -> Set[int]:
         """The ids of the objects that are part of what was added."""
@@ -111,44 +101,42 @@ def pack(
     return packer.finish()
 
 
+def can_pickle(value: object, keys: Mapping[int, int] | None = None) -> bool:
+    try:
+        Packer("It", keys=keys).add(value)
+    except NotSentError:
+        return False
+    return True
+
+
+# Any: only the sender knows what it sent.
 def load(
-    payload: Payload, arena: int | None = None, look_up: Callable[[int], object] | None = None
-) -> Loaded:
-    """`arena` is the file's descriptor, and `look_up` gives the object for a key."""
+    payload: Payload,
+    arena: int | None = None,
+    device: torch.device | None = None,
+    known: Sequence[object] = (),
+) -> list[Any]:
+    """The values that were added.
+
+    :param arena: The file's descriptor.
+    :param device: Gets the tensors that were on a device of its kind.
+    :param known: The objects that the sender left out, by their keys.
+    """
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: int) -> object:
-            return look_up and look_up(key)
+            return known[key]
 
     stream, values = io.BytesIO(payload.pickled), []
-    unpickler, load_context = (
-        Unpickler(stream),
-        tensors.LoadContext(SpanReader(payload.layout, arena)),
-    )
-    token = tensors.load_context.set(load_context)
+    unpickler = Unpickler(stream)
+    token = tensors.load_context.set(tensors.LoadContext(SpanReader(payload.layout, arena), device))
     try:
         while stream.tell() < len(payload.pickled):
             values.append(unpickler.load())
     finally:
         tensors.load_context.reset(token)
     _received_classes.update({kind: key for key, kind in values.pop().items()})
-    return Loaded(values, load_context.offloaded)
-
-
-def digest(value: object, keys: Mapping[int, int] | None = None) -> bytes:
-    """Equal for values with the same contents, in any process. Otherwise it tells their type.
-
-    An object whose id is in `keys` counts as that key, and so differs from any copy of it.
-    """
-    if type(value) in references.ATOMS:
-        return hashlib.sha256(pickle.dumps(value)).digest()
-    stream = io.BytesIO()
-    pickler = _KeyedDigestPickler(stream, keys) if keys else _DigestPickler(stream)
-    try:
-        pickler.dump(value)
-    except Exception:  # noqa: BLE001 - what does not pickle is known by its type alone
-        return type(value).__qualname__.encode()
-    return hashlib.sha256(stream.getbuffer()).digest() + pickler.spans.digest()
+    return values
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -164,8 +152,8 @@ class _Pickler(cloudpickle.Pickler):
         self.latest, kind = obj, type(obj)
         if isinstance(obj, type):
             return self._reduce_class(obj)
-        if id(obj) in _SINGLETONS:
-            return pkgutil.resolve_name, (_SINGLETONS[id(obj)],)
+        if id(obj) in SINGLETONS:
+            return pkgutil.resolve_name, (SINGLETONS[id(obj)],)
         if isinstance(obj, torch.Tensor):
             return tensors.reduce_tensor(obj, self.spans, self.is_returning) or NotImplemented
         if isinstance(obj, np.ndarray) and kind in (np.ndarray, np.memmap):
@@ -210,25 +198,6 @@ class _KeyedPickler(_Pickler):
 
     def persistent_id(self, obj: object) -> int | None:
         return self._keys.get(id(obj))
-
-
-class _DigestPickler(_Pickler):
-    """Code is known by its name and its place, as a test runner may have rewritten it."""
-
-    def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, type) and obj is not tuple:
-            return tuple, ((f"{obj.__module__}.{obj.__qualname__}",),)
-        if isinstance(obj, FunctionType):
-            name = f"{obj.__module__}.{obj.__qualname__}:{obj.__code__.co_firstlineno}"
-            is_made = "<" in obj.__qualname__  # The same code may hold other values.
-            held = references.variables(obj) if is_made and obj.__closure__ else {}
-            cells = [held.get(each) for each in obj.__code__.co_freevars]
-            return tuple, ((name, cells, is_made and obj.__defaults__),)
-        return super().reducer_override(obj)
-
-
-class _KeyedDigestPickler(_KeyedPickler, _DigestPickler):
-    pass
 
 
 @contextlib.contextmanager

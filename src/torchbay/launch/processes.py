@@ -22,35 +22,41 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import attrs
+import torch
 from typing_extensions import Self
 
-from torchbay.accelerators.vendor import provider_of
-from torchbay.errors import MisconfigurationException, WorkerError
-from torchbay.launch import arrival, module_state, pickling
-from torchbay.launch.child import Child, Failure, WorkerArgs
+from torchbay.accelerators.vendor import provider_of, vendor_kind
+from torchbay.errors import MisconfigurationException, TorchbayError
+from torchbay.launch import module_state, pickling
+from torchbay.launch.arrival import TaskMessage
+from torchbay.launch.child import READY, Child, WorkerArgs
 from torchbay.launch.config import LaunchConfig
-from torchbay.launch.left_behind import warn_of_modes
+from torchbay.launch.failures import Failure
 from torchbay.launch.memory import open_arena
-from torchbay.launch.output import OutputSink
+from torchbay.launch.output import Logged, OutputSetup
 from torchbay.launch.patches import Patches
+from torchbay.launch.refusals import NotSentError
 from torchbay.launch.relay import CallerEnd
 from torchbay.launch.sources import own_sources
+from torchbay.launch.switches import TorchSettings
 from torchbay.launch.termination import DeferredTermination
 
 R = TypeVar("R")
 
 #: Set in the workers of a Jupyter kernel, whose standard error is shown but is no terminal.
 NOTEBOOK = "TORCHBAY_NOTEBOOK"
+#: How long to wait for more news after a failure, whose true cause may be heard second.
+SETTLE_SECONDS = 0.3
+EXIT_SECONDS = 60.0
 
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from torchbay.launch.child import main; main(int(sys.argv[2]))"
 )
 _POLL_SECONDS = 0.05
-_SETTLE_SECONDS = 0.3
 _TEARDOWN_SECONDS = 2.0
 _SHUTDOWN_SECONDS = 15.0
-_EXIT_SECONDS = 60.0
 
 
 class ProcessInUseError(MisconfigurationException):
@@ -58,29 +64,39 @@ class ProcessInUseError(MisconfigurationException):
 
 
 def run_processes(
-    config: LaunchConfig, task: Callable[[Child], R], environments: Sequence[Mapping[str, str]]
+    config: LaunchConfig,
+    task: Callable[[Child], R],
+    count: int,
+    device_of: Callable[[int], torch.device],
 ) -> list[R]:
-    """Run `task` in a new process for each environment, and return the results by rank."""
-    provider = provider_of(config.devices[0].type)
-    imports = [provider] if provider else []
-    with DeferredTermination() as termination, Pool(environments, imports) as pool:
-        # The backend goes first: its import may create the kind of device that the rest names.
-        pool.send("The run's backend, function or data", task, first=config.backend)
+    """Run `task` in `count` new processes, for a runtime in which this one cannot take part.
+
+    Each first calls `device_of` with its number, and then unpacks its tensors onto that device.
+    """
+    notebook = {NOTEBOOK: "1"} if type(sys.stderr).__module__.startswith("ipykernel") else {}
+    with DeferredTermination() as termination, Pool(dict.fromkeys(range(count), notebook)) as pool:
+        pool.send_run(config, task, device_of)
         pool.wait(lambda: termination.is_requested)
         if termination.is_requested:
-            pool.terminate(config.grace_seconds)
+            pool.signal(signal.SIGTERM)
+            pool.wait_after_sigterm(config.grace_seconds)
         else:
-            pool.join(_EXIT_SECONDS)
+            pool.join(EXIT_SECONDS)
     return pool.results()
 
 
 class Pool:
-    """Workers, which start when they are sent their first task and are gone after `close`."""
+    """Workers, which start when they are sent their first task and are gone after `close`.
+
+    One thread at a time may use it.
+
+    :param environments: By rank, the variables to add to this process's.
+    """
 
     def __init__(
         self,
-        environments: Sequence[Mapping[str, str]],
-        imports: Sequence[str],
+        environments: Mapping[int, Mapping[str, str]],
+        imports: Sequence[str] = (),
         *,
         is_server: bool = False,
     ) -> None:
@@ -91,10 +107,10 @@ class Pool:
             )
         self._environments, self._imports, self._is_server = environments, imports, is_server
         self._workers: list[_Worker] = []
-        self._output = OutputSink()
         self._resources = contextlib.ExitStack()
         self._arena = self._resources.enter_context(open_arena())
-        self._answers = module_state.Answers(self._arena, {})
+        self.folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="torchbay-"))
+        self.answers = module_state.Answers(self._arena, {})
 
     def __enter__(self) -> Self:
         return self
@@ -102,23 +118,43 @@ class Pool:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def send(self, what: str, task: Callable[[Child], object], first: object = None) -> None:
+    def send_run(
+        self,
+        config: LaunchConfig,
+        task: Callable[[Child], object],
+        device_of: Callable[[int], torch.device],
+        probe: module_state.Probe | None = None,
+    ) -> None:
+        """With a `probe`, this process is going to be rank 0."""
+        self._start()
+        what, provider = "The run's backend, function or data", provider_of(config.devices[0].type)
+        self._imports = [provider] if provider else []
+        # The backend goes first: its import may create the kind of device that the rest names.
+        placement = pickling.pack(what, (config.backend, device_of), self._arena)
+        message = self._message(what, task, Patches.current(own_sources()), probe)
+        for module in message.sources if probe else ():
+            self.answers.note(module)
+        provider = provider or message.provider
+        self._post(pickle.dumps(attrs.evolve(message, placement=placement, provider=provider)))
+
+    def send_call(self, task: Callable[[Child], object]) -> None:
         is_first = not self._workers
         if is_first:
-            self._start()  # They import torch meanwhile.
-        try:
-            patches = Patches()
-            if is_first:
-                warn_of_modes()
-                # A server's first task makes the imports, after which its modules' patches exist.
-                patches = Patches.current([] if self._is_server else own_sources())
-            contents = first, task, self._imports, patches
-            message, self._answers = arrival.prepare(what, *contents, self._arena)
-        except BaseException:
-            for worker in self._workers if is_first else ():
-                worker.kill()  # It has nothing to clean up.
-            raise
-        self._post(pickle.dumps(message))
+            self._start()
+        # The first task makes the imports, after which the patches of its modules exist.
+        patches = Patches.current([]) if is_first else Patches()
+        self._post(pickle.dumps(self._message("The function", task, patches, None)))
+
+    def _message(
+        self, what: str, task: object, patches: Patches, probe: module_state.Probe | None
+    ) -> TaskMessage:
+        sources, packer = own_sources(), pickling.Packer(what, self._arena)
+        packer.add(task)
+        packer.add(TorchSettings.current())
+        packer.add(shared := module_state.shared_with(packer, list(sources)))
+        self.answers = module_state.Answers(self._arena, shared, probe)
+        provider, output = provider_of(vendor_kind() or "cpu") or "", OutputSetup.current()
+        return TaskMessage(self._imports, provider, sources, output, patches, None, packer.finish())
 
     def _post(self, packed: bytes) -> None:
         for worker in self._workers:
@@ -127,90 +163,90 @@ class Pool:
             with contextlib.suppress(ConnectionError):  # It has died, which `poll_outcome` reports.
                 worker.channel.send_bytes(packed)
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether every worker has unpacked its task."""
+        return all(each.is_ready for each in self._workers)
+
+    @property
+    def busy(self) -> list[int]:
+        """The ranks that have neither returned nor failed."""
+        return [each.rank for each in self._pending]
+
+    @property
+    def returned(self) -> list[int]:
+        return [each.rank for each in self._workers if each.result is not None]
+
+    @property
+    def failures(self) -> list[Failure]:
+        """The earliest first."""
+        failures = (each.failure for each in self._workers if each.failure)
+        return sorted(failures, key=lambda failure: failure.time)
+
     def wait(self, should_stop: Callable[[], bool]) -> bool:
         """Whether all have returned before `should_stop`. A failure raises `WorkerError`."""
-        self._poll_until(lambda: not self._pending or bool(self._failures) or should_stop())
-        if self._failures and not should_stop():
-            # The true cause may be heard second.
-            self._poll_until(lambda: not self._pending, _SETTLE_SECONDS)
+        self.poll_until(lambda: not self.busy or bool(self.failures) or should_stop())
+        if self.failures and not should_stop():
             raise self._error()
-        return not self._pending and not self._failures
+        return not self.busy and not self.failures
 
-    def terminate(self, grace: float) -> None:
-        """Pass SIGTERM on, and raise if a worker fails at what it does about that."""
-        for worker in self._workers:
-            worker.process.send_signal(signal.SIGTERM)
-        self._poll_until(lambda: not self._pending or self._has_failed, grace)
-        if self._has_failed:
-            self._poll_until(lambda: not self._pending, _SETTLE_SECONDS)
-        if self._has_failed:
-            raise self._error()
-        if late := [worker.rank for worker in self._pending]:
+    def wait_after_sigterm(self, grace: float) -> None:
+        """Raise if a worker fails at what it does about the signal."""
+
+        def has_failed() -> bool:  # A worker that ends on SIGTERM makes its peers raise.
+            return bool(self.failures) and not self.failures[0].is_termination
+
+        self.poll_until(lambda: not self.busy or has_failed(), grace)
+        if has_failed():
+            error = self._error()
+            if has_failed():
+                raise error
+        if self.busy:
             logging.getLogger("torchbay").warning(
                 "Killing the workers of rank %s, which still run %g seconds after SIGTERM.",
-                late,
+                self.busy,
                 grace,
             )
         else:
             self.join(grace)
 
+    def signal(self, number: int) -> None:
+        for worker in self._workers:
+            worker.process.send_signal(number)
+
     def join(self, seconds: float) -> None:
-        self._poll_until(lambda: all(each.has_ended for each in self._workers), seconds, 0.005)
+        self.poll_until(lambda: all(each.has_ended for each in self._workers), seconds, 0.005)
 
     # Any: only the task knows what it returns.
     def results(self) -> list[Any]:
-        return [pickling.load(each.result).values[0] for each in self._workers if each.result]
+        return [pickling.load(each.result)[0] for each in self._workers if each.result]
+
+    def end(self) -> None:
+        """Interrupt the workers, give them a moment for their teardown, and kill what is left."""
+        try:
+            for worker in self._workers:
+                if worker.is_ready:
+                    worker.process.send_signal(signal.SIGINT)
+                else:
+                    worker.kill()  # It has nothing to clean up.
+            self.join(_TEARDOWN_SECONDS)
+        finally:
+            for worker in self._workers:
+                worker.kill()
 
     def close(self) -> None:
         with self._resources:
             try:
-                if self._is_server and not self._pending and not self._failures:
+                if self._is_server and not self.busy and not self.failures:
                     self._post(b"")  # No more tasks: it exits in good order.
                     self.join(_SHUTDOWN_SECONDS)
-                for worker in self._workers:
-                    worker.process.send_signal(signal.SIGINT)
-                self.join(_TEARDOWN_SECONDS)
             finally:
-                for worker in self._workers:
-                    worker.kill()
+                self.end()
 
-    def _start(self) -> None:
-        folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="torchbay-"))
-        lifeline, held = os.pipe()
-        for descriptor in (lifeline, held):
-            self._resources.callback(os.close, descriptor)
-        for rank, environment in enumerate(self._environments):
-            relay, theirs = socket.socketpair()
-            self._resources.enter_context(relay)
-            with theirs:
-                descriptors = lifeline, theirs.fileno(), self._arena.fileno()
-                args = WorkerArgs(rank, folder, sys.argv, *descriptors, self._is_server)
-                self._workers.append(_Worker(args, environment, CallerEnd(relay)))
-
-    @property
-    def _pending(self) -> list[_Worker]:
-        return [each for each in self._workers if each.result is None and each.failure is None]
-
-    @property
-    def _failures(self) -> list[Failure]:
-        """The earliest first."""
-        failures = (each.failure for each in self._workers if each.failure)
-        return sorted(failures, key=lambda failure: failure.time)
-
-    @property
-    def _has_failed(self) -> bool:
-        """A worker that ends on SIGTERM makes its peers raise, which is no failure."""
-        return bool(self._failures) and not self._failures[0].is_termination
-
-    def _error(self) -> WorkerError:
-        error = self._failures[0].as_error()
-        if finished := [each.rank for each in self._workers if each.result is not None]:
-            error.args = (f"{error}\n\nRanks that had returned by then: {finished}",)
-        return error
-
-    def _poll_until(
+    def poll_until(
         self, is_done: Callable[[], bool], seconds: float = math.inf, pause: float = _POLL_SECONDS
     ) -> None:
+        """Hear the workers, and answer them."""
         deadline = time.monotonic() + seconds
         while not is_done() and time.monotonic() < deadline:
             relays = [each.relay.socket for each in self._workers if each.relay.is_open]
@@ -221,31 +257,49 @@ class Pool:
             self._serve()
         self._serve()
 
+    def _start(self) -> None:
+        """They import torch while the task is packed."""
+        for rank, environment in self._environments.items():
+            relay, theirs = socket.socketpair()
+            self._resources.enter_context(relay)
+            with theirs:
+                numbers = os.getpid(), theirs.fileno(), self._arena.fileno()
+                args = WorkerArgs(rank, self.folder, sys.argv, *numbers, self._is_server)
+                self._workers.append(_Worker(args, environment, CallerEnd(relay)))
+
+    @property
+    def _pending(self) -> list[_Worker]:
+        return [each for each in self._workers if each.result is None and each.failure is None]
+
+    def _error(self) -> TorchbayError:
+        self.poll_until(lambda: not self.busy, SETTLE_SECONDS)
+        return self.failures[0].as_error(self.busy, self.returned)
+
     def _serve(self) -> None:
         for worker in self._workers:
             for message in worker.relay.messages() if worker.relay.is_open else ():
-                if isinstance(message, module_state.Question):
-                    worker.relay.answer(self._answers.to(message))
-                else:
-                    self._output.show(message, worker.rank)
+                if isinstance(message, Logged):
+                    message.handle()
+                elif isinstance(message, module_state.Question):
+                    try:
+                        worker.relay.answer(self.answers.to(message))
+                    except NotSentError as refusal:
+                        worker.relay.answer(refusal)
 
 
 class _Worker:
     def __init__(self, args: WorkerArgs, environment: Mapping[str, str], relay: CallerEnd) -> None:
-        self.rank, self.relay = args.rank, relay
+        self.rank, self.relay, self.is_ready = args.rank, relay, False
         self.result: pickling.Payload | None = None
         self.failure: Failure | None = None
         self.channel, theirs = multiprocessing.Pipe()
         with theirs:
             paths = json.dumps([str(each) for each in sys.path])
             flags = ["-O"] * sys.flags.optimize + [f"-W{option}" for option in sys.warnoptions]
-            notebook = (
-                {NOTEBOOK: "1"} if type(sys.stderr).__module__.startswith("ipykernel") else {}
-            )
             self.process = subprocess.Popen(
                 [sys.executable, *flags, "-c", _BOOTSTRAP, paths, str(theirs.fileno())],
-                env={**os.environ, **notebook, **environment},
-                pass_fds=[theirs.fileno(), args.lifeline, args.relay, args.arena],
+                env={**os.environ, **environment},
+                pass_fds=[theirs.fileno(), args.relay, args.arena],
                 start_new_session=True,  # Its loader workers can then be ended with it.
             )
         with contextlib.suppress(ConnectionError):  # It has died, which `poll_outcome` reports.
@@ -260,20 +314,26 @@ class _Worker:
         has_ended = self.has_ended
         try:
             if self.channel.poll():
-                outcome = self.channel.recv()
-                if isinstance(outcome, Failure):
-                    self.failure = outcome
-                else:
-                    self.result = outcome
+                self._take(self.channel.recv())
                 return
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(_SETTLE_SECONDS)
+                self.process.wait(SETTLE_SECONDS)
             has_ended = self.has_ended
         if has_ended:
-            status = self.process.returncode
-            is_termination = status == -signal.SIGTERM
-            self.failure = Failure(self.rank, _cause_of_death(status), 0.0, is_termination)
+            self.failure = Failure.of_death(self.rank, self.process.returncode)
+
+    def _take(self, news: object) -> None:
+        match news:
+            case pickling.Payload():
+                self.result = news
+            case (Failure() as failure, packed):
+                self.failure = failure
+                # An exception's class may not take its own arguments back. The text remains.
+                with contextlib.suppress(Exception):
+                    self.failure = attrs.evolve(failure, cause=pickling.load(packed)[0])
+            case _:
+                self.is_ready = news == READY
 
     def kill(self) -> None:
         if not self.channel.closed:
@@ -282,12 +342,5 @@ class _Worker:
             self.process.wait()
             self.channel.close()
             self.relay.is_open = False
-            self.failure = self.failure or Failure(self.rank, "was ended.")
-
-
-def _cause_of_death(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status} before it returned."
-    names = {each.value: each.name for each in signal.Signals}
-    hint = " The system may have run out of memory." if -status == signal.SIGKILL else ""
-    return f"was killed by {names.get(-status, f'signal {-status}')}.{hint}"
+            if self.result is None and self.failure is None:
+                self.failure = Failure(self.rank, "was ended.", math.inf)

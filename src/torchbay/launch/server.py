@@ -18,7 +18,7 @@ class ChildProcess:
     """
 
     def __init__(self, imports: Sequence[str] = ()) -> None:
-        self._pool = Pool([{}], imports, is_server=True)
+        self._pool = Pool({0: {}}, imports, is_server=True)
         self._is_closed = False
 
     def __enter__(self) -> Self:
@@ -36,7 +36,7 @@ class ChildProcess:
         if self._is_closed:
             raise ValueError("This ChildProcess is closed. Create a new one.")
         try:
-            self._pool.send("The function", lambda child: function())
+            self._pool.send_call(lambda child: function())
             deadline = time.monotonic() + timeout
             if not self._pool.wait(lambda: time.monotonic() > deadline):
                 raise TimeoutError(f"It did not return within {timeout:g} seconds.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.machinery
 import importlib.util
+import inspect
 import os
 import site
 import sys
@@ -20,6 +21,7 @@ import attrs
 import psutil
 
 _SCRIPT_NAMES = ("__main__", "__mp_main__")
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 @attrs.frozen
@@ -120,7 +122,12 @@ class Finder:
 
     def __init__(self, on_import: Callable[[Sequence[str]], None]) -> None:
         self.sources: Mapping[str, Source] = {}
-        self._on_import = on_import
+        #: The module that provides the device. Its package, and all that it imports, look after
+        #: their own state, so `on_import` is not told of them.
+        self.provider = ""
+        #: Whether one of the modules has read ``RANK`` or its like while it was imported.
+        self.has_read_rank = False
+        self.on_import = on_import
         self._imported: list[str] = []
         self._depth = 0
 
@@ -133,13 +140,12 @@ class Finder:
             spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
             spec.submodule_search_locations = source.folders
             return spec
-        importing, imported = self.importing, self._imported
+        running = self._running
 
         class Loader(importlib.machinery.SourceFileLoader):
             def exec_module(self, module: ModuleType) -> None:
-                with importing():
+                with running(name):
                     super().exec_module(module)
-                    imported.append(name)
 
         return importlib.util.spec_from_file_location(
             name,
@@ -159,14 +165,40 @@ class Finder:
         if not self._depth and self._imported:
             names = self._imported.copy()
             self._imported.clear()
-            self._on_import(names)
+            self.on_import(names)
 
     @contextmanager
-    def unwatched(self) -> Iterator[None]:
-        """`on_import` is not told of what is imported inside."""
-        with self.importing():
+    def _running(self, name: str) -> Iterator[None]:
+        package = self.provider.rpartition(".")[0] or self.provider
+        with self.importing(), self._watching_environment():
+            before, had_read_rank = len(self._imported), self.has_read_rank
             yield
-            self._imported.clear()
+            self._imported.append(name)
+            if f"{name}.".startswith(f"{package}.") or package.startswith(f"{name}."):
+                del self._imported[before:]
+                self.has_read_rank = had_read_rank
+
+    @contextmanager
+    def _watching_environment(self) -> Iterator[None]:
+        plain = type(os.environ)
+
+        def read(environment: os._Environ[str], name: str) -> str:
+            if name in _RANK_VARIABLES and _module_being_imported() in self.sources:
+                self.has_read_rank = True
+            return plain.__getitem__(environment, name)
+
+        os.environ.__class__ = type(plain.__name__, (plain,), {"__getitem__": read})
+        try:
+            yield
+        finally:
+            os.environ.__class__ = plain
+
+
+def _module_being_imported() -> str | None:
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") if frame else None
 
 
 def _folders(variables: Mapping[str, Any]) -> list[str] | None:

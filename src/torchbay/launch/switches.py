@@ -4,7 +4,6 @@
 
 from __future__ import annotations
 
-# ruff: noqa: SLF001 - several switches have only a private getter
 import contextlib
 import functools
 import importlib

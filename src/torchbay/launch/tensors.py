@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchbay.core.messages import warn
 from torchbay.distributed.dtensors import is_sharded
 from torchbay.errors import MisconfigurationException
 from torchbay.launch.file_maps import FileMap
 from torchbay.launch.memory import SpanReader, Spans
+from torchbay.launch.refusals import not_sent
 
 #: Any: pickle's own type for what a reducer returns.
 Reduced: TypeAlias = tuple[Any, ...]
@@ -28,17 +28,9 @@ _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 @attrs.frozen
-class Offloaded:
-    """A tensor that left a device, and is on the host for now."""
-
-    tensor: Tensor
-    origin: torch.device
-
-
-@attrs.frozen
 class LoadContext:
     reader: SpanReader
-    offloaded: list[Offloaded] = attrs.field(factory=list)
+    device: torch.device | None
 
 
 #: Set while a pickle is read.
@@ -63,7 +55,7 @@ def reduce_tensor(tensor: Tensor, spans: Spans, is_returning: bool) -> Reduced |
             name = f"of shape {tuple(tensor.shape)} with grad_fn {type(tensor.grad_fn).__name__}"
             hook = functools.partial(_refuse_gradient, name)
             autograd["_backward_hooks"] = collections.OrderedDict({-1: hook})
-        state = vars(tensor), autograd
+        state, origin = (vars(tensor), autograd), None if is_returning else origin
         return _tensor, (kind, data, tensor.requires_grad, origin), state, None, None, _set_state
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         return None
@@ -111,19 +103,6 @@ def reduce_mmap(mapped: mmap.mmap, spans: Spans) -> Reduced:
     return FileMap.open, (attrs.evolve(found.file, size=len(mapped)),)
 
 
-def restore_devices(offloaded: list[Offloaded], device: torch.device) -> None:
-    """Move the tensors in place: to `device` if it is of their kind, or else to where they were."""
-    while offloaded:
-        item = offloaded.pop(0)
-        tensor, target = item.tensor, device if item.origin.type == device.type else item.origin
-        state, attributes = _autograd_state(tensor), dict(vars(tensor))
-        moved = _tensor(type(tensor), tensor.detach().to(target), tensor.requires_grad, None)
-        torch.utils.swap_tensors(tensor, moved)  # type: ignore[no-untyped-call]
-        if isinstance(gradient := state.get("grad"), Tensor):
-            state["grad"] = gradient.to(target)
-        _set_state(tensor, (attributes, state))
-
-
 def _was_freed(tensor: Tensor) -> bool:
     """Reading such a tensor on the host would crash the process."""
     if nn.parameter.is_lazy(tensor) or tensor.is_nested or tensor.layout != torch.strided:
@@ -147,9 +126,10 @@ def _autograd_state(tensor: Tensor) -> dict[str, object]:
 def _tensor(
     kind: type[Tensor], data: Tensor, requires_grad: bool, origin: torch.device | None
 ) -> Tensor:
-    tensor = data if kind is Tensor else data.as_subclass(kind)
     if origin is not None:
-        load_context.get().offloaded.append(Offloaded(tensor, origin))
+        own = load_context.get().device
+        data = data.to(own if own is not None and own.type == origin.type else origin)
+    tensor = data if kind is Tensor else data.as_subclass(kind)
     return tensor.requires_grad_(requires_grad)
 
 
@@ -187,9 +167,10 @@ def _array(
     if memmap and reader.file(span):
         vars(array).update(memmap, _mmap=window.buffer)  # Slices inherit from `_mmap`.
     elif memmap and memmap["mode"] in ("r+", "w+") and isinstance(window.buffer, mmap.mmap):
-        warn(
+        raise not_sent(
             f"The np.memmap of {memmap['filename'] or 'a temporary file'} has no file that the "
-            "workers can open, so the script will not see their writes. Keep the file on disk."
+            "other ranks can open, so their writes would be lost",
+            "Keep the file on disk",
         )
     if not is_writeable:
         array.flags.writeable = False

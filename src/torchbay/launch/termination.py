@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
+from typing import NoReturn
 
 from typing_extensions import Self
 
@@ -19,6 +20,10 @@ class Terminated(SystemExit):
         super().__init__(128 + signal.SIGTERM)
         #: Whether it waited for a good moment, at which the other ranks stop too.
         self.was_deferred = was_deferred
+
+
+def raise_terminated(number: int, frame: FrameType | None) -> NoReturn:
+    raise Terminated
 
 
 class DeferredTermination:

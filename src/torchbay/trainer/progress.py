@@ -26,7 +26,7 @@ _WIDTH = 24
 
 def progress_bar(look: Callable[[], Status]) -> contextlib.AbstractContextManager[object]:
     """Show a bar on standard error, if that is a terminal or a notebook's cell."""
-    # The variable is set for workers that a notebook has started.
+    # The variable is set where a notebook's rank 0 is a new process, as under XLA.
     if package_of(type(sys.stderr)) == "ipykernel" or os.environ.get("TORCHBAY_NOTEBOOK"):
         return _in_notebook(look)
     return _in_terminal(look) if sys.stderr.isatty() else contextlib.nullcontext()
@@ -73,7 +73,7 @@ def _in_terminal(look: Callable[[], Status]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _in_notebook(look: Callable[[], Status]) -> Iterator[None]:
-    """One line that rewrites itself. rich would need ipywidgets, which a worker cannot reach."""
+    """One line that rewrites itself. rich would need ipywidgets."""
     describe, is_over, longest = _describer(look()), threading.Event(), 0
 
     def draw(end: str = "") -> None:

@@ -1,5 +1,6 @@
 """`ModelEngine`: an `Engine` that works on the caller's own model, wherever the workers are."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Callable, Sequence
@@ -10,14 +11,16 @@ import torch
 from torch import nn
 
 from torchbay.checkpoint.states import Stateful
-from torchbay.core.messages import first_names, warn
 from torchbay.engine.engine import Engine, run
 from torchbay.engine.worker import Worker
-from torchbay.launch.changes import Changes, Watch
+from torchbay.errors import MisconfigurationException
 from torchbay.launch.joining import own_device
+from torchbay.launch.references import name_within
+from torchbay.launch.refusals import NotSentError
 from torchbay.launch.termination import DeferredTermination
 from torchbay.selection.backend import Hooks
 from torchbay.trainer.model_state import ModelState, borrowed, plain_attributes
+from torchbay.trainer.step_variables import StepVariables, warn_of_step_variables
 
 R = TypeVar("R")
 
@@ -37,12 +40,15 @@ class ModelRun:
 
 @attrs.frozen
 class _Outcome(Generic[R]):
-    result: R
-    rank: int = 0
+    rank: int
+    is_caller: bool
+    #: The digests of the steps' own variables, at the start and at the end.
+    variables: tuple[dict[str, str | None], dict[str, str | None]]
+    #: The rest is left out by a rank whose answer is not needed. A result may be ``None``.
+    results: list[R] = attrs.field(factory=list)
     model: ModelState | None = None
     #: By position in ``changes``. Any: a state holds whatever its owner put there.
     states: dict[int, Any] = attrs.field(factory=dict)
-    changes: Changes | None = None
 
 
 class ModelEngine(Engine):
@@ -79,9 +85,9 @@ class ModelEngine(Engine):
     ) -> R:
         """Run `job` in each worker, and return the result of the lowest rank here.
 
-        The model stays on its device and in its modes. What the job did to the objects in
-        `changes`, such as the model and the callbacks, comes back to the caller's. What
-        only the functions in `steps` changed does not, and a warning names it.
+        The model stays on its device and in its modes. `changes` are the objects that the job
+        is meant to change, such as the model and the callbacks. Where it works on a copy of one,
+        the state comes back. A warning names the variables of `steps` that the ranks disagree on.
         """
         plan, caller = self._plan, os.getpid()
         if defers_sigterm:  # The job then has a step to finish and a file to write.
@@ -92,52 +98,56 @@ class ModelEngine(Engine):
         is_meta = any(each.is_meta for each in model.parameters())
         wants_model = not is_meta and any(each is model for each in changes)
 
-        def in_worker(worker: Worker) -> _Outcome[R] | None:
+        # Every rank copies, so that a callback which holds the model sees the same on all.
+        trains_copy = is_sharded or is_meta
+
+        def in_worker(worker: Worker) -> _Outcome[R]:
             is_caller = os.getpid() == caller
-            if is_caller and not is_sharded and not is_meta:
-                with borrowed(model):
-                    return _Outcome(job(ModelRun(worker, model, DeferredTermination(), is_sharded)))
-            own = copy.deepcopy(model) if is_caller else model
             # XLA numbers its ranks by the chips' places, so rank 0 may be any local one, or none.
             returns = is_caller or worker.is_main or worker.local_rank == 0
-            watch = Watch(changes, own, steps) if returns and not is_caller else None
-            before = plain_attributes(own)
-            result = job(ModelRun(worker, own, DeferredTermination(), is_sharded))
-            state = ModelState.of(own, before, keep=returns) if wants_model else None
+            is_watched = plan.cluster is None and (worker.world_size > 1 or not is_caller)
+            variables = StepVariables(steps if is_watched else (), model)
+            own = copy.deepcopy(model) if trains_copy else model
+            is_in_place = is_caller and not trains_copy
+            before, start = plain_attributes(own) if not is_in_place else {}, variables.digests()
+            with borrowed(own) if is_in_place else contextlib.nullcontext():
+                result = job(ModelRun(worker, own, DeferredTermination(), is_sharded))
+            outcome = _Outcome[R](worker.rank, is_caller, (start, variables.digests()))
+            # Every rank takes part in gathering a sharded model.
+            is_needed = wants_model and not is_in_place and (returns or is_sharded)
+            state = ModelState.of(own, before, keep=returns) if is_needed else None
             states = {
                 at: each.state_dict()
                 for at, each in enumerate(changes)
-                if isinstance(each, Stateful) and each is not model and not is_caller
+                if isinstance(each, Stateful) and each is not model and returns and not is_caller
             }
             if not returns:
-                return None
-            return _Outcome(result, worker.rank, state, states, watch.changes() if watch else None)
+                return outcome
+            return attrs.evolve(outcome, results=[result], model=state, states=states)
 
-        outcome = min(filter(None, run(plan, in_worker)), key=lambda each: each.rank)
-        _bring_back(outcome, model, changes, steps)
-        return outcome.result
+        try:
+            outcomes = sorted(run(plan, in_worker), key=lambda each: each.rank)
+        except NotSentError as error:
+            _blame_callback(error, [each for each in changes if each is not model])
+            raise
+        outcome = next(each for each in outcomes if each.results)
+        for at, each in enumerate(changes):
+            if at in outcome.states and isinstance(each, Stateful):
+                each.load_state_dict(outcome.states[at])
+        if outcome.model:
+            outcome.model.load_into(model)
+        warn_of_step_variables([each.variables for each in outcomes], outcome.is_caller)
+        return outcome.results[0]
 
 
-def _bring_back(
-    outcome: _Outcome[R], model: nn.Module, changes: Sequence[object], steps: Sequence[object]
-) -> None:
-    lost = outcome.changes.apply([*changes, *steps]) if outcome.changes else []
-    for at, each in enumerate(changes):
-        if at in outcome.states and isinstance(each, Stateful):
-            each.load_state_dict(outcome.states[at])
-    if outcome.model:
-        outcome.model.load_into(model)
-    if names := [*dict.fromkeys(each.name for each in lost if each.root >= len(changes))]:
-        warn(
-            f"The step function changed {first_names(names)} in the worker processes, and those "
-            "changes are not copied back to this process. Return metrics from the step, collect "
-            "them in a callback, or start the script with torchrun."
-        )
-    # An object with a state has said what matters about it.
-    unsaid = set(range(len(changes))) - outcome.states.keys()
-    if names := [each.name for each in lost if each.root in unsaid]:
-        warn(
-            f"The workers changed {first_names(names)}, which cannot be sent back, so this process "
-            "still has the old value. Define state_dict and load_state_dict for the state to keep, "
-            "or start the script with torchrun."
-        )
+def _blame_callback(error: NotSentError, callbacks: Sequence[object]) -> None:
+    for callback in callbacks if error.culprit is not None else ():
+        part = name_within(callback, error.culprit)
+        if part or callback is error.culprit:
+            kind = type(callback).__name__
+            raise MisconfigurationException(
+                f"The callback {kind} cannot be sent to the other ranks"
+                f"{f' because of {part}' if part else ''}. If only rank 0 needs it, as for a "
+                f"writer or a tracker's run, pass rank_zero_only({kind}(...)). Otherwise create "
+                "what does not pickle in on_fit_start, or start the script with torchrun."
+            ) from error

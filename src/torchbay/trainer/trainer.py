@@ -14,7 +14,7 @@ from torchbay.core.registry import Registry
 from torchbay.engine.models import move_model
 from torchbay.engine.optimizers import OptimizerFactory
 from torchbay.engine.worker import Worker
-from torchbay.errors import MisconfigurationException
+from torchbay.errors import CheckpointError, MisconfigurationException, WorkerError
 from torchbay.protocols import Accelerator
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
@@ -228,13 +228,18 @@ class Trainer:
         )
         settings = self._settings
         preflight.check_fit(settings, model, recipe, is_launching=self.num_devices > 1)
-        return self._run(
-            model,
-            lambda run: Fit(run, settings, recipe).run(),
-            steps=[step, val_step],
-            changes=[model, *settings.callbacks],
-            defers_sigterm=settings.checkpoint is not None,
-        )
+        try:
+            return self._run(
+                model,
+                lambda run: Fit(run, settings, recipe).run(),
+                steps=[step, val_step],
+                changes=[model, *settings.callbacks],
+                defers_sigterm=settings.checkpoint is not None,
+            )
+        except WorkerError as error:
+            if not isinstance(cause := error.__cause__, CheckpointError):
+                raise
+        raise cause  # The ranks agree on it, so it is no one worker's failure.
 
     def evaluate(
         self,

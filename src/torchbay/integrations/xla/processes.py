@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+import attrs
+import torch
 from torch import Tensor
 
 from torchbay.distributed.groups import Reduction
@@ -14,7 +16,6 @@ from torchbay.integrations.xla.backend import runtime
 from torchbay.integrations.xla.chips import devices_per_chip
 from torchbay.launch.child import Child
 from torchbay.launch.config import LaunchConfig, Process
-from torchbay.launch.local import process_of
 from torchbay.launch.processes import ProcessInUseError, run_processes
 
 R = TypeVar("R")
@@ -47,13 +48,16 @@ def _launch_spmd_in_child(config: LaunchConfig, task: Callable[[Process], R]) ->
             "Start a new process, or call torch_xla.runtime.use_spmd() before any other run."
         )
 
+    def start(rank: int) -> torch.device:
+        import torch_xla.runtime as xr
+
+        xr.use_spmd()  # Before the script's tensors arrive on the device.
+        return config.devices[0]
+
     def run(child: Child) -> list[R]:
-        def in_child(process: Process) -> R:
-            return task(process_of(child, process.device, process.connect))
+        return launch_spmd(config, lambda own: task(attrs.evolve(own, on_failure=child.report)))
 
-        return launch_spmd(config, in_child)
-
-    return run_processes(config, run, [{}])[0]
+    return run_processes(config, run, 1, start)[0]
 
 
 def launch_processes(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
@@ -70,7 +74,7 @@ def launch_processes(config: LaunchConfig, task: Callable[[Process], R]) -> list
             "two, which would share one random state. Use strategy='xla_spmd'."
         )
     run = functools.partial(_run_rank, config, task)
-    return run_processes(config, run, [{}] * len(config.devices))
+    return run_processes(config, run, len(config.devices), functools.partial(_start_rank, config))
 
 
 def _refuse_cluster(config: LaunchConfig, strategy: str) -> None:
@@ -81,17 +85,26 @@ def _refuse_cluster(config: LaunchConfig, strategy: str) -> None:
         )
 
 
-def _run_rank(config: LaunchConfig, task: Callable[[Process], R], child: Child) -> R:
+def _start_rank(config: LaunchConfig, rank: int) -> torch.device:
     # What torch_xla.launch does in each of its processes. That then calls the function in a
     # thread, where SIGTERM cannot be handled, and makes loader workers start by spawn.
-    import torch_xla
     from torch_xla._internal import pjrt
 
     if len(config.devices) == 1:
         pjrt.initialize_singleprocess()
-        return task(process_of(child, config.devices[0], XlaGroup))
-    pjrt.initialize_multiprocess(child.rank, len(config.devices))
-    return task(process_of(child, torch_xla.device(), XlaGroup))
+    else:
+        pjrt.initialize_multiprocess(rank, len(config.devices))
+    return _own_device(config)
+
+
+def _own_device(config: LaunchConfig) -> torch.device:
+    import torch_xla
+
+    return config.devices[0] if len(config.devices) == 1 else torch_xla.device()
+
+
+def _run_rank(config: LaunchConfig, task: Callable[[Process], R], child: Child) -> R:
+    return task(Process(_own_device(config), XlaGroup, child.report))
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from torchbay.trainer.paths import checked_path
 
 @attrs.frozen
 class Event:
-    """The argument of a callback's methods. Every worker calls its own copy of each callback."""
+    """The argument of a callback's methods. Rank 0 calls yours, and each other rank a copy."""
 
     #: This worker.
     worker: Worker
