@@ -57,8 +57,9 @@ class Receiver:
             if message.placement:
                 ((_, device_of),) = pickling.load(message.placement, self._arena)
                 self._device = device_of(self._rank)
-            task: Callable[..., object]
-            task, settings, self._shared = pickling.load(message.payload, self._arena, self._device)
+            loaded = pickling.load(message.payload, self._arena, self._device)
+            task: Callable[..., object] = loaded[0]
+            settings, self._shared = loaded[1:]
         settings.apply()
         message.patches.apply(self._device)
         if message.placement:

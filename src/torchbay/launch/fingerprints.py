@@ -144,4 +144,4 @@ class _Namer:
     def _in_file(self, address: int, form: str) -> str | None:
         """A mapped file may be far too large to read."""
         found = self._maps.find(address, 1)
-        return found and f"{form}{found.file}{address - found.address}"
+        return f"{form}{found.file}{address - found.address}" if found else None

@@ -158,7 +158,8 @@ def _targets(source: str) -> list[list[str]]:
             nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):  # A cell that failed, or a file that is no source.
         return []
-    targets, imported = [], {}
+    targets = []
+    imported: dict[str, list[str]] = {}
     for node in nodes:
         match node:
             case ast.Attribute(ctx=ast.Store()):

@@ -28,7 +28,7 @@ from torchbay.core.messages import describe_error
 from torchbay.launch import references, rewrapping, tensors
 from torchbay.launch.memory import Layout, SpanReader, Spans
 from torchbay.launch.refusals import NotSentError, not_sent
-from torchbay.launch.sources import cannot_be_imported, namespace
+from torchbay.launch.sources import cannot_be_imported, is_own, namespace
 
 # A class that went by value must come back as itself: cloudpickle would overwrite its methods
 # with copies, which no longer see the script's variables. The key is its id in the caller.
@@ -181,6 +181,8 @@ class _Pickler(cloudpickle.Pickler):
         if self.is_returning and kind in _received_classes:
             return _sent_class, (_received_classes[kind],)
         reduced = super().reducer_override(kind)
+        if reduced is not NotImplemented and (home := _library_that_has(kind)):
+            return pkgutil.resolve_name, (f"{home}:{kind.__name__}",)
         if reduced is not NotImplemented and not self.is_returning:
             _sent_classes[id(kind)] = self.classes[id(kind)] = kind
         return reduced
@@ -198,6 +200,18 @@ class _KeyedPickler(_Pickler):
 
     def persistent_id(self, obj: object) -> int | None:
         return self._keys.get(id(obj))
+
+
+def _library_that_has(kind: type) -> str | None:
+    """An extension's class often names a module that lacks it, and a copy of it would not work."""
+    if is_own(kind.__module__):
+        return None
+    homes = (
+        name
+        for name, module in list(sys.modules.items())
+        if namespace(module).get(kind.__name__) is kind and namespace(module).get("__file__")
+    )
+    return min((each for each in homes if not is_own(each)), key=len, default=None)
 
 
 @contextlib.contextmanager

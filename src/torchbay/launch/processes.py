@@ -23,6 +23,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
+import psutil
 import torch
 from typing_extensions import Self
 
@@ -214,6 +215,21 @@ class Pool:
         for worker in self._workers:
             worker.process.send_signal(number)
 
+    def disconnect(self) -> None:
+        """Shut this process's connections to the workers, as its exit would. Any thread may.
+
+        gloo keeps them open while anything refers to a group, as a traceback does, and a worker
+        that waits in a collective hears nothing else.
+        """
+        theirs = set()
+        for worker in self._workers:
+            with contextlib.suppress(psutil.Error):  # It has ended.
+                theirs |= {each.laddr for each in _connections(worker.process.pid)}
+        for each in _connections(os.getpid()):
+            if each.raddr in theirs:
+                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(each.fd)) as own:
+                    own.shutdown(socket.SHUT_RDWR)
+
     def join(self, seconds: float) -> None:
         self.poll_until(lambda: all(each.has_ended for each in self._workers), seconds, 0.005)
 
@@ -287,6 +303,11 @@ class Pool:
                         worker.relay.answer(refusal)
 
 
+# Any: psutil's record is private.
+def _connections(pid: int) -> list[Any]:
+    return list(psutil.Process(pid).net_connections("tcp"))
+
+
 class _Worker:
     def __init__(self, args: WorkerArgs, environment: Mapping[str, str], relay: CallerEnd) -> None:
         self.rank, self.relay, self.is_ready = args.rank, relay, False
@@ -327,7 +348,9 @@ class _Worker:
         match news:
             case pickling.Payload():
                 self.result = news
-            case (Failure() as failure, packed):
+            case (Failure() as failure, None):
+                self.failure = failure
+            case (Failure() as failure, pickling.Payload() as packed):
                 self.failure = failure
                 # An exception's class may not take its own arguments back. The text remains.
                 with contextlib.suppress(Exception):

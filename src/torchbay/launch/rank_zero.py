@@ -82,10 +82,18 @@ class RankZero:
                 self._report(error)
             finally:
                 self._is_over.set()
-                _join(watcher)
+                self._wait_for(watcher)
         self._raise_any_error()
         self._pool.join(EXIT_SECONDS)
         return results[0]
+
+    def _wait_for(self, watcher: threading.Thread) -> None:
+        """The thread hears Ctrl-C too, and has the pool until it has ended the workers."""
+        with contextlib.suppress(KeyboardInterrupt):
+            self._pool.disconnect()
+        while watcher.is_alive():
+            with contextlib.suppress(KeyboardInterrupt):
+                time.sleep(0.005)
 
     def _report(self, error: BaseException) -> None:
         self._may_interrupt = False
@@ -219,10 +227,3 @@ class RankZero:
                 print(f"{said}\nRank 0 is stuck on its device.", file=sys.stderr, flush=True)
                 self._pool.close()
                 os._exit(1)
-
-
-def _join(watcher: threading.Thread) -> None:
-    """The thread hears Ctrl-C too, and has the pool until it has ended the workers."""
-    while watcher.is_alive():
-        with contextlib.suppress(KeyboardInterrupt):
-            time.sleep(0.005)
