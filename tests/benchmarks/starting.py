@@ -51,28 +51,29 @@ def to_first_step(name):
 
 DATA_BYTES = 10**9
 
-# Both workers read all the data. PSS counts a shared page once in the sum over processes.
+# Both ranks read all the data, and rank 0 is the script.
+# PSS counts a shared page once in the sum over processes.
 _SHARING = """
 import os, sys, numpy, psutil, torch, torchbay
 
 def read(worker, tensor, array, batches):
     tensor.sum(), array.sum(), [each.sum() for each in batches]
     worker.barrier()
-    own, caller = psutil.Process().memory_full_info(), psutil.Process().parent().memory_full_info()
+    own = psutil.Process().memory_full_info()
     worker.barrier()
-    return own.uss, own.pss, caller.pss
+    return own.uss, own.pss
 
 third = int(sys.argv[1]) // 12
 data = torch.ones(third), numpy.ones(third, "f4"), [torch.ones(third // 5000) for _ in range(5000)]
 before = psutil.Process().memory_full_info().pss
-private, shares, callers = zip(*torchbay.Engine(accelerator="cpu", devices=2).spawn(read, *data))
-print(max(private), sum(shares) + max(callers) - before)
+private, shares = zip(*torchbay.Engine(accelerator="cpu", devices=2).spawn(read, *data))
+print(private[1], sum(shares) - before)
 """
 
 
 def growth_with_data(rounds):
-    """What the data adds to a launch: to a worker's private memory, and to the whole job's."""
-    figures = {"the data": [], "a worker's private memory": [], "the whole job": []}
+    """What the data adds to a launch: to rank 1's private memory, and to the whole job's."""
+    figures = {"the data": [], "rank 1's private memory": [], "the whole job": []}
     for _ in range(rounds):
         empty, full = (python("-c", _SHARING, size).stdout.split() for size in (0, DATA_BYTES))
         growth = [int(large) - int(small) for small, large in zip(empty, full, strict=True)]
@@ -90,4 +91,4 @@ def measure():
         pair = {each: figures[each] for each in (name, "torchbay")}
         yield from ratios(f"Start to first step, two processes, over {name}", pair, "ms", 1e3)
     if sys.platform == "linux":  # Only Linux reports PSS.
-        yield from ratios("Memory added by launching two workers", growth_with_data(3), "MB", 1e-6)
+        yield from ratios("Memory added by launching two ranks", growth_with_data(3), "MB", 1e-6)

@@ -2,12 +2,14 @@
 
 import pathlib
 import shutil
+import signal
 
 import pytest
 
 from tests.checkpoint.helpers import both_formats, load, names_in, shards_of
 from tests.checkpoint.test_checkpoints import fixture_fit
 from tests.checkpoint.test_kills import die_at
+from tests.support.processes import python
 from tests.support.training import assert_same
 from torchbay import CheckpointError, WorkerError
 
@@ -37,12 +39,21 @@ class Kill:
             die_at(self.moment)
 
 
+TWO_RANKS = {"devices": 2, "strategy": "fsdp", "sharded_checkpoints": True, "checkpoint_every": 1}
+KILLING_RANK_0 = """
+import pathlib, sys
+from tests.checkpoint.test_fits import TWO_RANKS, Kill, fixture_fit
+fixture_fit(pathlib.Path(sys.argv[1]), resume=True, callbacks=[Kill(3, 0, 12)], **TWO_RANKS)
+"""
+
+
 @pytest.mark.slow
 def test_two_ranks_resume_after_either_is_killed_in_a_save(tmp_path):
-    options = {"devices": 2, "strategy": "fsdp", "sharded_checkpoints": True, "checkpoint_every": 1}
-    for kill in (Kill(2, 1, 1), Kill(3, 0, 12)):
-        with pytest.raises(WorkerError, match="SIGKILL"):
-            fixture_fit(tmp_path, resume=True, callbacks=[kill], **options)
+    options = TWO_RANKS
+    with pytest.raises(WorkerError, match="SIGKILL"):
+        fixture_fit(tmp_path, resume=True, callbacks=[Kill(2, 1, 1)], **options)
+    # Rank 0 is the script itself.
+    assert python("-c", KILLING_RANK_0, tmp_path, check=False).returncode == -signal.SIGKILL
     found, _ = fixture_fit(tmp_path, resume=True, **options)
     assert_same(found, fixture_fit(None, **options | {"checkpoint_every": None})[0])
 

@@ -98,6 +98,8 @@ def test_srun_needs_no_address(having):
         (TORCHRUN | {"MASTER_PORT": 70000}, "MASTER_PORT to a free port below"),
         ({"WORLD_SIZE": 2}, "WORLD_SIZE=2 .*Set RANK"),
         ({"PMI_SIZE": 2, "PMI_RANK": 1}, "PMI_SIZE=2 .*Set RANK"),
+        ({"MV2_COMM_WORLD_SIZE": 2}, "MV2_COMM_WORLD_SIZE=2 .*Set RANK"),
+        ({"JSM_NAMESPACE_SIZE": 2}, "JSM_NAMESPACE_SIZE=2 .*Set RANK"),
         ({"RANK": 2, "WORLD_SIZE": 2}, "RANK='2', WORLD_SIZE='2'"),
         (SRUN | {"SLURM_PROCID": "-1"}, "SLURM_PROCID='-1'"),
     ],
@@ -114,6 +116,14 @@ def test_each_process_may_see_only_its_own_device(having, monkeypatch, devices):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     trainer = Trainer(accelerator="cuda", devices=devices)
     assert (trainer.device, trainer.world_size) == (torch.device("cuda", 0), 4)
+
+
+def test_idle_devices_are_named_unless_they_were_asked_for(having, monkeypatch):
+    having(SRUN)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    with pytest.warns(UserWarning, match="8 devices.*6 stay idle.*--ntasks-per-node"):
+        Engine(accelerator="cuda")
+    assert Engine(accelerator="cuda", devices=2).num_devices == 2
 
 
 def test_too_few_devices_for_the_processes_are_refused(having, monkeypatch):

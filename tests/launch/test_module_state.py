@@ -1,24 +1,149 @@
-"""The caller's answers about its own modules."""
+"""The caller's answers about its own modules, with a second import standing for the worker's."""
 
-import importlib
+import importlib.util
+import os
 import sys
+import threading
+from unittest import mock
 
 import pytest
 
+from torchbay import MisconfigurationException
+from torchbay.launch import pickling
 from torchbay.launch.memory import open_arena
-from torchbay.launch.module_state import Answers, Question
+from torchbay.launch.module_state import Answers, Question, digests_of
+from torchbay.launch.sources import Finder, Source
 
-SOURCE = "class Net:\n    def forward(self, x):\n        return [each * 2 for each in x]\n"
+SETTINGS = """
+import concurrent.futures, enum, functools, threading, torch
+
+class Config:
+    class Optim:
+        lr = 0.1
+    @property
+    def name(self): return "a"
+    @classmethod
+    def make(cls): return cls()
+    @functools.cached_property
+    def once(self): return 1
+
+class Level(enum.Enum):
+    LOW = 1
+
+def scale(x): return [each * 2 for each in x]
+
+Config.DEFAULT, Level.LOW.weight, scale.calls = Config(), 1, 0
+guarded = {"lock": threading.Lock(), "size": 1}
+pool, words, weight = concurrent.futures.ThreadPoolExecutor(), {"a", "b"}, torch.ones(2)
+ring = []
+ring.append(ring)
+"""
+RANKED = """
+import os, random, types
+def read(name, default): return int(os.getenv(name, default))
+IS_MAIN, SEED, LR = read("RANK", 0) == 0, random.random(), 0.1
+"""
 
 
-def test_code_that_was_edited_after_its_import_is_named(tmp_path, monkeypatch):
-    (file := tmp_path / "edited.py").write_text(SOURCE)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(sys.modules, "edited", importlib.import_module("edited"))
-    question = Question.about(["edited"], {})
-    with open_arena() as arena:
-        file.write_text("# A comment changes nothing.\n" + SOURCE)
-        Answers(arena, {}).to(question)
-        file.write_text(SOURCE.replace("2", "3"))
-        with pytest.warns(UserWarning, match="module edited was edited"):
-            Answers(arena, {}).to(question)
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    """Imports a source as the script would, and gives what a worker would be sent for it."""
+    file = tmp_path / "lab.py"
+
+    def imported():
+        spec = importlib.util.spec_from_file_location("lab", file)
+        monkeypatch.setitem(sys.modules, "lab", module := importlib.util.module_from_spec(spec))
+        exec(compile(file.read_text(), str(file), "exec"), vars(module))
+        return module
+
+    def fresh(**variables):
+        with mock.patch.dict(os.environ, variables):
+            imported()
+        return digests_of(["lab"])
+
+    def sent(source, change=lambda module: None, later=None):
+        file.write_text(source)
+        question = Question(("lab",), fresh(RANK="1", WORLD_SIZE="2"), "getenv" in source)
+        probed = [fresh(), *(fresh(RANK="0", WORLD_SIZE="2") for _ in range(2))]
+        change(module := imported())
+        with open_arena() as arena:
+            answers = Answers(arena, {}, lambda modules: probed)
+            if later:
+                answers.note("lab")
+                answers.is_running = True
+                later(module)
+            (changed,) = pickling.load(answers.to(question).payload, arena.fileno())
+        return {str(variable): value for variable, value in changed.items()}
+
+    return sent
+
+
+def test_exactly_what_was_changed_is_sent(lab):
+    def change(module):
+        module.Config.Optim.lr, module.Level.LOW.weight, module.scale.calls = 0.3, 2, 5
+        module.Config.DEFAULT.width = 8
+        module.weight.requires_grad_()
+
+    assert lab(SETTINGS) == {}
+    names = ["Config.DEFAULT", "Config.Optim.lr", "Level.LOW.weight", "scale.calls", "weight"]
+    assert sorted(lab(SETTINGS, change)) == [f"lab.{name}" for name in names]
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda module: module.guarded.update(size=2), "changed lab.guarded, which cannot be"),
+        (lambda module: setattr(module, "words", threading.Lock()), "changed lab.words"),
+    ],
+)
+def test_a_change_that_does_not_pickle_is_refused(lab, change, said):
+    with pytest.raises(MisconfigurationException, match=f"{said}.*torchrun"):
+        lab(SETTINGS, change)
+
+
+def test_code_that_was_edited_after_its_import_is_refused(lab, tmp_path):
+    assert lab(SETTINGS, lambda _: (tmp_path / "lab.py").write_text("# Same.\n" + SETTINGS)) == {}
+    with pytest.raises(MisconfigurationException, match=r"module lab was edited.*torchrun"):
+        lab(SETTINGS, lambda _: (tmp_path / "lab.py").write_text(SETTINGS.replace("* 2", "* 3")))
+
+
+def test_a_late_import_gets_the_module_as_it_was_at_the_launch(lab):
+    def add(module):
+        module.words.add(str(len(module.words)))
+
+    assert lab(SETTINGS, later=add) == {}
+    with pytest.raises(MisconfigurationException, match=r"already changed lab\.words"):
+        lab(SETTINGS, add, later=add)
+
+
+def test_what_comes_from_the_rank_is_kept_or_refused(lab):
+    assert sorted(lab(RANKED, lambda module: setattr(module, "LR", 1))) == ["lab.LR", "lab.SEED"]
+    for line in (
+        "X = read('WORLD_SIZE', 1)",
+        "X = read('RANK', -1)",
+        "X = os.getenv('RANK') == '0'",
+    ):
+        with pytest.raises(MisconfigurationException, match=r"lab\.X depends on RANK"):
+            lab(RANKED + line)
+    with pytest.raises(MisconfigurationException, match=r"lab\.X depends on RANK"):
+        lab(RANKED + "X = {'main': IS_MAIN}", lambda module: module.X.update(lr=1))
+
+
+def test_a_worker_imports_from_the_scripts_files_and_leaves_the_sdk_alone(tmp_path, monkeypatch):
+    files = {
+        "odd.place": "import sdk_device\n" + RANKED,
+        "sdk_device": "import sdk_core",
+        "sdk_core": "",
+    }
+    finder = Finder((told := []).extend)
+    finder.provider, finder.sources = "sdk_device", {"odd": Source(None, [])}
+    for number, (name, text) in enumerate(files.items()):
+        (file := tmp_path / f"{number}.py").write_text(text)
+        finder.sources[name] = Source(str(file), None)
+    monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
+    try:
+        importlib.import_module("odd.place")
+    finally:
+        for name in finder.sources:
+            sys.modules.pop(name, None)
+    assert (told, finder.has_read_rank) == (["odd.place"], True)

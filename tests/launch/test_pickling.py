@@ -22,11 +22,11 @@ from torchbay.launch.memory import open_arena
 
 def sent(value):
     with open_arena() as arena:
-        return pickling.load(pickling.pack("It", value, arena), arena.fileno()).values[0]
+        return pickling.load(pickling.pack("It", value, arena), arena.fileno())[0]
 
 
 def returned(value):
-    return pickling.load(pickling.pack("It", value)).values[0]
+    return pickling.load(pickling.pack("It", value))[0]
 
 
 def arena_bytes(value):
@@ -90,7 +90,7 @@ def test_bytes_go_once_and_a_write_stays_with_its_worker():
     assert arena_bytes(data[:4]) == 16
     with open_arena() as arena:
         payload = pickling.pack("It", data, arena)
-        first, second = (pickling.load(payload, arena.fileno()).values[0] for _ in range(2))
+        first, second = (pickling.load(payload, arena.fileno())[0] for _ in range(2))
     first += 1
     assert (second.sum(), data.sum(), len(payload.pickled) < 1000) == (0, 0, True)
 
@@ -127,8 +127,8 @@ def test_other_maps_and_those_that_differ_from_their_file(tmp_path):
     gone = np.memmap(tmp_path / "gone", np.uint8, "w+", shape=5000)
     gone[:] = 2
     (tmp_path / "gone").unlink()
-    with pytest.warns(UserWarning, match="gone has no file"):
-        assert sent(gone).sum() == 10000
+    with pytest.raises(MisconfigurationException, match=r"gone has no file.*torchrun"):
+        sent(gone)
 
 
 def test_gradients_and_their_hooks_arrive():
@@ -175,7 +175,7 @@ def test_a_notebooks_cell_keeps_its_lines(monkeypatch):
     payload = pickling.pack("It", cell["divide"])
     del linecache.cache[name]
     with pytest.raises(ZeroDivisionError) as caught:
-        pickling.load(payload).values[0]()
+        pickling.load(payload)[0]()
     assert "return 1 / 0" in "".join(traceback.format_exception(caught.value))
 
 
@@ -184,7 +184,13 @@ def test_a_module_without_a_file_goes_by_value(monkeypatch):
     exec("def seven(): return 7", vars(module))
     payload = pickling.pack("It", module.seven)
     monkeypatch.delitem(sys.modules, "made_up")
-    assert pickling.load(payload).values[0]() == 7
+    assert pickling.load(payload)[0]() == 7
+
+
+def test_an_extensions_class_goes_by_name():
+    safe_open = pytest.importorskip("safetensors").safe_open
+    assert b"_make_skeleton_class" not in pickling.pack("It", safe_open).pickled
+    assert sent(safe_open) is safe_open
 
 
 def test_a_refusal_names_the_variable():

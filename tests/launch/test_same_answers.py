@@ -19,10 +19,7 @@ SCRIPTS = ["own_modules", "wrapped_model", "side_effects", "settings", "one_obje
 def run_scripts(folder):
     sys.path.insert(0, str(FOLDER))
     warnings.filterwarnings("error", ".*torchrun")
-    # wrapped_model does that on purpose, and does not read them afterwards.
-    warnings.filterwarnings(
-        "ignore", "The step function changed array, row in the worker processes"
-    )
+    warnings.filterwarnings("error", "The step function changed")
     return {
         name: runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")["answer"]
         for name in SCRIPTS

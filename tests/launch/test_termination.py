@@ -28,15 +28,14 @@ class Slow:
 
 
 def train(folder):
-    options = {"checkpoint_dir": folder, "devices": os.environ["DEVICES"]}
+    options = {"checkpoint_dir": folder, "devices": 2}
     fit(net(), loader(8000, 2, num_workers=1), callbacks=[Slow(folder)], **options)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who sent a signal")
-@pytest.mark.parametrize("devices", [1, 2])
-def test_a_fit_with_loader_workers_saves(tmp_path, devices):
+def test_a_fit_with_loader_workers_saves(tmp_path):
     line = command(f"{__name__}:train", tmp_path)[1:]
-    with started(*line, env={"DEVICES": str(devices)}, stderr=subprocess.PIPE, text=True) as job:
+    with started(*line, stderr=subprocess.PIPE, text=True) as job:
         assert wait_until((tmp_path / "going").exists, 200)
         for each in [*psutil.Process(job.pid).children(recursive=True), job]:
             each.send_signal(signal.SIGTERM)
@@ -51,7 +50,7 @@ def test_a_failure_after_sigterm_is_raised():
         with DeferredTermination() as termination:
             worker.barrier()
             if worker.is_main:
-                os.kill(os.getppid(), signal.SIGTERM)
+                os.kill(os.getpid(), signal.SIGTERM)
             wait_until(lambda: termination.is_requested, 100)
             raise OSError("the disk is full")
 

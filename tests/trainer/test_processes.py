@@ -1,11 +1,20 @@
-"""What comes back to the caller from workers that the Trainer starts."""
+"""What the caller holds after a fit on several devices."""
+
+import threading
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.support.training import Tied, assert_same, fit, loader, plain_loop, seeded
-from torchbay import CSVLogger, EarlyStopping, MisconfigurationException, Trainer
+from torchbay import (
+    CSVLogger,
+    EarlyStopping,
+    MisconfigurationException,
+    Trainer,
+    WorkerError,
+    rank_zero_only,
+)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -23,26 +32,66 @@ def test_the_callers_model_and_callbacks_hold_the_result(tmp_path, strategy):
     assert len((tmp_path / "log.csv").read_text().splitlines()) == 2
 
 
-def test_three_right_of_seven_on_two_ranks_even_with_the_callers_own_sampler():
-    right = torch.tensor([1.0, 1, 1, 0, 0, 0, 0])
-    batches = DataLoader(right, 2, sampler=DistributedSampler(right, 2, 0, shuffle=False))
-    found = Trainer(accelerator="cpu", devices=2).evaluate(
-        torch.nn.Identity(), batches, step=lambda model, batch: {"accuracy": batch.mean()}
-    )
-    assert found == {"accuracy": pytest.approx(3 / 7)}
-
-
-def test_a_list_that_the_step_fills_in_the_workers_is_named():
-    seen = []
+def test_an_evaluation_counts_each_sample_once_and_names_what_the_ranks_disagree_on():
+    right, seen, calls = torch.tensor([1.0, 1, 1, 0, 0, 0, 0]), [], []
 
     def step(model, batch):
         seen.append(batch)
-        return batch.mean()
+        calls.append(None)
+        return {"accuracy": batch.mean()}
 
-    with pytest.warns(Warning, match="The step function changed seen in the worker processes"):
-        Trainer(accelerator="cpu", devices=2).evaluate(
-            torch.nn.Identity(), DataLoader(torch.ones(4)), step=step
+    batches = DataLoader(right, 2, sampler=DistributedSampler(right, 2, 0, shuffle=False))
+    with pytest.warns(UserWarning, match="The step function changed seen on each rank"):
+        found = Trainer(accelerator="cpu", devices=2).evaluate(
+            torch.nn.Identity(), batches, step=step
         )
+    assert found == {"accuracy": pytest.approx(3 / 7)}
+    assert len(seen) == len(calls) == 2
+
+
+class Writer:
+    def __init__(self):
+        self.lock, self.steps = threading.Lock(), []
+
+    def on_step_end(self, event):
+        self.steps.append(event.step)
+        if event.step == 2:
+            event.request_stop()
+
+    def state_dict(self):
+        return {"steps": list(self.steps)}
+
+    def load_state_dict(self, state):
+        self.steps = list(state["steps"])
+
+
+def test_a_callback_that_does_not_pickle_runs_on_rank_0_and_resumes(tmp_path):
+    with pytest.raises(MisconfigurationException, match=r"Writer .*`lock`.*rank_zero_only\(Writer"):
+        fit(Tied(), loader(32, 4), devices=2, callbacks=[Writer()])
+    first, second = Writer(), Writer()
+    fit(
+        Tied(), loader(32, 4), devices=2, callbacks=[rank_zero_only(first)], checkpoint_dir=tmp_path
+    )
+    assert first.steps == [1, 2]
+    fit(Tied(), loader(32, 8), callbacks=[second], checkpoint_dir=tmp_path, resume=True)
+    assert second.steps == [1, 2, 3, 4]
+
+
+def test_rank_zero_only_refuses_what_needs_every_rank(tmp_path):
+    class Gather:
+        def on_fit_start(self, event):
+            event.worker.barrier()
+
+    class Save:
+        def on_fit_start(self, event):
+            event.save_checkpoint(tmp_path / "a.pt")
+
+    with pytest.raises(MisconfigurationException, match="Pass it as it is"):
+        rank_zero_only(EarlyStopping())
+    with pytest.raises(MisconfigurationException, match="every rank must call save_checkpoint"):
+        fit(Tied(), loader(8, 4), callbacks=[rank_zero_only(Save())])
+    with pytest.raises(WorkerError, match=r"Gather.* alone, but made a collective call"):
+        fit(Tied(), loader(8, 4), devices=2, callbacks=[rank_zero_only(Gather())])
 
 
 def test_a_url_is_not_taken_for_a_folder():

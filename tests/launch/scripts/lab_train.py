@@ -1,5 +1,7 @@
 """A project's training code, which workers import afresh."""
 
+import os
+
 import lab_config
 import torch
 from lab_config import Defaults, cfg
@@ -9,7 +11,9 @@ model = torch.nn.Linear(6, 3)
 
 def optimizer(parameters):
     assert cfg is lab_config.cfg
-    return torch.optim.SGD(parameters, lab_config.rate(), momentum=Defaults.momentum)
+    assert f"process {os.getpid()}" == lab_config.PROCESS
+    decay = Defaults.Optimizer.decay
+    return torch.optim.SGD(parameters, lab_config.rate(), Defaults.momentum, weight_decay=decay)
 
 
 def step(_, batch):

@@ -35,9 +35,6 @@ class Constants:
 class Anneal:
     def on_step_end(self, event):
         schedule["scale"] *= 0.5
-        assert (
-            len(set(event.worker.all_gather(hash("word")))) == 1 or "TORCHELASTIC_RUN_ID" in environ
-        )
         assert int(environ.get("RANK", "0")) == event.worker.rank
 
 

@@ -11,6 +11,7 @@ from tests.support.training import net
 lab_config.cfg.lr = 0.05
 lab_config.SCALE = 0.5
 lab_config.Defaults.momentum = 0.9
+lab_config.Defaults.Optimizer.decay = 0.1
 lab_config.activation = lambda x: torch.tanh(x)
 lab_late.SHIFT = 0.25
 lab_train.model = net()
