@@ -61,7 +61,7 @@ def read(worker, tensor, array, batches):
     worker.barrier()
     own = psutil.Process().memory_full_info()
     worker.barrier()
-    return own.uss, own.pss
+    return own.rss - own.shared, own.pss
 
 third = int(sys.argv[1]) // 12
 data = torch.ones(third), numpy.ones(third, "f4"), [torch.ones(third // 5000) for _ in range(5000)]

@@ -92,6 +92,11 @@ def test_what_cannot_be_sent_is_refused_before_launch():
         Engine(accelerator="cpu", devices=2).spawn(print, threading.Lock())
 
 
+def own_memory():
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
 class Noisy:
     def __len__(self):
         return 1
@@ -101,6 +106,7 @@ class Noisy:
         return index
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports shared memory")
 @pytest.mark.filterwarnings("ignore:.*fork")  # Python 3.12 warns of a fork beside threads.
 def test_the_caller_is_rank_0_of_one_run_and_hears_the_others(caplog):
     def job(worker, data, places):
@@ -114,9 +120,9 @@ def test_the_caller_is_rank_0_of_one_run_and_hears_the_others(caplog):
         except KeyError:
             logging.getLogger("lab").exception("caught")
         list(DataLoader(Noisy(), num_workers=1, multiprocessing_context="fork"))
-        total, before = data.sum().item(), psutil.Process().memory_full_info().uss
+        total, before = data.sum().item(), own_memory()
         data.add_(1)
-        return total, psutil.Process().memory_full_info().uss - before
+        return total, own_memory() - before
 
     data, places = torch.ones(2**23), []
     with caplog.at_level(logging.INFO, "lab"):

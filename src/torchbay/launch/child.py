@@ -105,8 +105,6 @@ def main(descriptor: int) -> None:
 def _packed(error: BaseException) -> object:
     """``None`` if it does not pickle, or came before the pickler had been imported."""
     pack = getattr(sys.modules.get("torchbay.launch.pickling"), "pack", None)
-    if isinstance(error, NotSentError):
-        error = NotSentError(*error.args)  # Without its culprit.
     with contextlib.suppress(NotSentError):
         return pack and pack("The error", error)
     return None

@@ -159,7 +159,8 @@ def _probe(
     rank_0 = {name: value for name, value in main.items() if name.endswith(("RANK", "SIZE"))}
     alone = {name: script.get(name) for name in rank_0}
     with Pool({rank: {} for rank in range(3)}) as pool:
-        pool.send_call(functools.partial(_import_afresh, modules, [alone, rank_0, rank_0]))
+        task = functools.partial(_import_afresh, modules, [alone, rank_0, rank_0])
+        pool.send_call(task, is_bare=True)
         pool.wait(lambda: False)
     return pool.results()
 

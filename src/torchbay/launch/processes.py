@@ -132,26 +132,35 @@ class Pool:
         self._imports = [provider] if provider else []
         # The backend goes first: its import may create the kind of device that the rest names.
         placement = pickling.pack(what, (config.backend, device_of), self._arena)
-        message = self._message(what, task, Patches.current(own_sources()), probe)
+        message = self._message(
+            what, task, TorchSettings.current(), Patches.current(own_sources()), probe
+        )
         for module in message.sources if probe else ():
             self.answers.note(module)
         provider = provider or message.provider
         self._post(pickle.dumps(attrs.evolve(message, placement=placement, provider=provider)))
 
-    def send_call(self, task: Callable[[Child], object]) -> None:
+    def send_call(self, task: Callable[[Child], object], *, is_bare: bool = False) -> None:
+        """With `is_bare`, the workers get none of this process's settings."""
         is_first = not self._workers
         if is_first:
             self._start()
         # The first task makes the imports, after which the patches of its modules exist.
-        patches = Patches.current([]) if is_first else Patches()
-        self._post(pickle.dumps(self._message("The function", task, patches, None)))
+        patches = Patches.current([]) if is_first and not is_bare else Patches()
+        settings = TorchSettings({}) if is_bare else TorchSettings.current()
+        self._post(pickle.dumps(self._message("The function", task, settings, patches)))
 
     def _message(
-        self, what: str, task: object, patches: Patches, probe: module_state.Probe | None
+        self,
+        what: str,
+        task: object,
+        settings: TorchSettings,
+        patches: Patches,
+        probe: module_state.Probe | None = None,
     ) -> TaskMessage:
         sources, packer = own_sources(), pickling.Packer(what, self._arena)
         packer.add(task)
-        packer.add(TorchSettings.current())
+        packer.add(settings)
         packer.add(shared := module_state.shared_with(packer, list(sources)))
         self.answers = module_state.Answers(self._arena, shared, probe)
         provider, output = provider_of(vendor_kind() or "cpu") or "", OutputSetup.current()

@@ -9,6 +9,9 @@ class NotSentError(MisconfigurationException):
     #: The object that did not pickle, if that is the reason.
     culprit: object = None
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return NotSentError, self.args
+
 
 def not_sent(problem: str, remedy: str) -> NotSentError:
     return NotSentError(
