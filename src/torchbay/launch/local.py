@@ -25,7 +25,7 @@ from torchbay.launch.clusters import LOCAL_WORKER
 from torchbay.launch.config import LaunchConfig, Process
 from torchbay.launch.joining import run_in_cluster
 from torchbay.launch.module_state import Digests, digests_of
-from torchbay.launch.processes import Pool
+from torchbay.launch.processes import EXIT_SECONDS, Pool
 from torchbay.launch.rank_zero import STORE, RankZero
 from torchbay.launch.sources import Finder
 from torchbay.launch.termination import DeferredTermination, Terminated
@@ -162,6 +162,7 @@ def _probe(
         task = functools.partial(_import_afresh, modules, [alone, rank_0, rank_0])
         pool.send_call(task, is_bare=True)
         pool.wait(lambda: False)
+        pool.join(EXIT_SECONDS)
     return pool.results()
 
 
