@@ -176,7 +176,7 @@ class Answers:
                     raise not_sent(
                         f"A rank imported {each.module} during the run, when rank 0 had already "
                         f"changed {each}, so the value that the script gave it is gone",
-                        "Use a name that is imported at the top of a file",
+                        "Set such values inside the worker",
                     )
             self._payloads[key] = payload
         return Answer(self._payloads[key], kept)
