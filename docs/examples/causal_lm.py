@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
-from torchbay import KeepCheckpoints, TensorBoardLogger, Trainer
+from torchbay import Event, KeepCheckpoints, Parameters, TensorBoardLogger, Trainer
 
 MODEL = "distilbert/distilgpt2"
 TRAINING, HELD_OUT = ["os", "inspect", "logging"], ["shutil"]
@@ -84,8 +84,23 @@ def pretrained() -> nn.Module:
     return AutoModelForCausalLM.from_pretrained(MODEL, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
 
 
-def adamw(parameters: Iterator[nn.Parameter]) -> torch.optim.AdamW:
-    return torch.optim.AdamW(parameters, lr=1e-4, eps=1e-6)
+def adamw(parameters: Parameters) -> torch.optim.AdamW:
+    """Biases and norm layers get no weight decay."""
+    exempt = {each for name, each in parameters.named() if name.endswith("bias") or ".ln_" in name}
+    groups = [
+        {"params": [each for _, each in parameters.named() if each not in exempt]},
+        {"params": [each for _, each in parameters.named() if each in exempt], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=1e-4, eps=1e-6, weight_decay=0.1)
+
+
+class Variety:
+    """The share of distinct tokens in a generated text, which shows a model that repeats itself."""
+
+    def on_validation_end(self, event: Event) -> None:
+        start = torch.tensor([[event.model.config.bos_token_id]], device=event.worker.device)
+        text = event.model.generate(start, max_new_tokens=8, do_sample=False, pad_token_id=0)
+        event.log({"val/variety": len(text.unique()) / text.numel()})
 
 
 def main() -> None:
@@ -106,7 +121,7 @@ def main() -> None:
         validate_every=4,
         limit_val_batches=3,
         checkpoint_dir=options.folder,
-        callbacks=[best, TensorBoardLogger(options.folder / "tensorboard", every=1)],
+        callbacks=[Variety(), best, TensorBoardLogger(options.folder / "tensorboard", every=1)],
     )
     rows = max(1, ROWS // trainer.world_size)
     history = trainer.fit(
@@ -117,7 +132,7 @@ def main() -> None:
         batch_weight=count_tokens,
         compute_metrics=perplexity,
         optimizer=adamw,
-        scheduler=lambda optimizer: get_linear_schedule_with_warmup(optimizer, 2, options.steps),
+        scheduler=lambda optimizer: get_linear_schedule_with_warmup(optimizer, 2, trainer.total_steps),
         resume=True,
     )
     if trainer.rank == 0:

@@ -38,6 +38,7 @@ __all__ = [
     "OnFitStart",
     "OnStepEnd",
     "OnValidationEnd",
+    "Parameters",
     "Placement",
     "PreparedLoader",
     "Registry",
@@ -46,6 +47,7 @@ __all__ = [
     "TorchbayError",
     "Trainer",
     "UnknownNameError",
+    "WeightedBatch",
     "Worker",
     "WorkerError",
     "call_register_accelerators",
@@ -59,7 +61,9 @@ AcceleratorRegistry = registry
 
 if TYPE_CHECKING:
     from torchbay.data.loader import PreparedLoader
+    from torchbay.data.weights import WeightedBatch
     from torchbay.engine.engine import Engine
+    from torchbay.engine.optimizers import Parameters
     from torchbay.engine.worker import Worker
     from torchbay.trainer.callbacks.csv_logger import CSVLogger
     from torchbay.trainer.callbacks.early_stopping import EarlyStopping
@@ -87,6 +91,8 @@ else:
         "OnFitStart": "trainer.callbacks.events",
         "OnStepEnd": "trainer.callbacks.events",
         "OnValidationEnd": "trainer.callbacks.events",
+        "Parameters": "engine.optimizers",
+        "WeightedBatch": "data.weights",
         "PreparedLoader": "data.loader",
         "TensorBoardLogger": "trainer.callbacks.tensorboard_logger",
         "Trainer": "trainer.trainer",

@@ -2,15 +2,19 @@ import importlib.util
 import itertools
 import json
 import runpy
+import types
 
 import pytest
 import torch
 
 from tests.support.processes import ROOT, python
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("transformers"), reason="needs transformers: run `tox -e example`"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not importlib.util.find_spec("transformers"), reason="needs transformers: run `tox -e slow`"
+    ),
+]
 
 CAUSAL_LM, STEPS = ROOT / "docs/examples/causal_lm.py", 5
 
@@ -34,7 +38,7 @@ def plain_loop():
         labels = batch["ids"].masked_fill(batch["mask"] == 0, -100)
         return model(input_ids=batch["ids"], attention_mask=batch["mask"], labels=labels).loss
 
-    optimizer = example["adamw"](model.parameters())
+    optimizer = example["adamw"](types.SimpleNamespace(named=model.named_parameters))
     scheduler = get_linear_schedule_with_warmup(optimizer, 2, STEPS)
     before, lengths = model.lm_head.weight.clone(), []
     batches = example["loader"](example["TRAINING"], rows * example["ACCUMULATE"])
@@ -65,6 +69,8 @@ def test_the_language_model_gets_a_plain_loops_weights(tmp_path, plain_loop, dev
     assert result["val/perplexity"] == pytest.approx(perplexity, rel=1e-4)
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [each.step for each in events.Scalars("train/lr")] == [1, 2, 3, 4, 5]
+    assert [each.step for each in events.Scalars("val/variety")] == [4, 5]
+    assert 0 < result["val/variety"] <= 1
     best = min(events.Scalars("val/perplexity"), key=lambda each: each.value)
     assert [str(each) for each in tmp_path.glob("best/*.pt")] == [result["best"]]
     assert result["best"].endswith(f"step-{best.step}.pt")

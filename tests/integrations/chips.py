@@ -41,7 +41,7 @@ def rank():
 
 
 def needs(package):
-    reason = f"needs {package}: run `tox -e frameworks`"
+    reason = f"needs {package}: run `tox -e slow`"
     return [
         pytest.mark.slow,
         pytest.mark.skipif(not importlib.util.find_spec(package), reason=reason),

@@ -1,4 +1,4 @@
-"""Real DeepSpeed, on the CPU and on the simulated device. `tox -e frameworks` installs it."""
+"""Real DeepSpeed, on the CPU and on the simulated device. `tox -e slow` installs it."""
 
 import functools
 import importlib.util
@@ -196,7 +196,7 @@ def seen(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not IS_INSTALLED, reason="needs DeepSpeed: run `tox -e frameworks`")
+@pytest.mark.skipif(not IS_INSTALLED, reason="needs DeepSpeed: run `tox -e slow`")
 class TestWithDeepSpeed:
     @pytest.mark.parametrize("name", SAME_AS_ONE)
     def test_a_worker_loop_gives_the_weights_of_one_process(self, seen, name):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
@@ -24,6 +25,8 @@ from tests.strategies.harness import (
     train,
 )
 from tests.support.training import assert_same, sgd
+from torchbay.distributed.dtensors import full_tensor
+from torchbay.engine.stepping import _clip
 from torchbay.strategies import DDP
 
 pytestmark = pytest.mark.slow
@@ -385,6 +388,19 @@ def batches_out_of_turn(worker):
 
     norm = worker.prepare(nn.BatchNorm1d(4), sync_batchnorm=True)
     return refusal(one_ahead), refusal(two_at_once)
+
+
+@program(SAME_AS_ONE)
+def clipping_plain_and_sharded_gradients(worker):
+    model = mlp()
+    for at, each in enumerate(model.parameters()):
+        each.grad = torch.full_like(each, at + 1.0)
+    if worker.world_size > 1:
+        mesh, weight = init_device_mesh("cpu", (worker.world_size,)), model[0].weight
+        model[0].weight = nn.Parameter(distribute_tensor(weight.detach(), mesh, [Shard(0)]))
+        model[0].weight.grad = distribute_tensor(weight.grad, mesh, [Shard(0)])
+    norm = _clip(list(model.parameters()), 0.5)
+    return {"norm": norm, **{name: full_tensor(p.grad) for name, p in model.named_parameters()}}
 
 
 class Editing(nn.Linear):

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from tests.strategies.harness import refusal
 from tests.support.processes import LOOPBACK, torchrun
 from tests.support.training import assert_same, fit, forward, loader, net, samples, sgd, step
+from tests.trainer.test_fine_tuning import announced_and_taken
 from tests.trainer.test_recipes import by_tokens, on, plateau, trainer, with_rows
 from torchbay import CheckpointError, KeepCheckpoints
 
@@ -115,6 +116,8 @@ def rank(folder):
         ),
         "own validation": refusal(own_validation),
         "own validation, said": own_validation(val_shard=False),
+        "total": announced_and_taken(loader(14, 2), max_epochs=2, accumulate_grad_batches=3),
+        "logged": streamed(2, callbacks=[on(epoch_end=lambda e: e.log({"a": e.worker.rank}))])[1],
         "tallies": [tallied(folder, epochs) for epochs in (1, 2)],
         "squeezed": trainer().evaluate(
             net(),
@@ -164,6 +167,10 @@ def test_no_metric_counts_a_sample_twice(by_rank):
 def test_validation_data_that_differs_is_refused_before_the_first_step(by_rank):
     assert "val_shard" in by_rank[0]["own validation"]
     assert "val/loss" in by_rank[0]["own validation, said"][0]
+
+
+def test_the_ranks_agree_on_the_steps_and_on_logged_metrics(by_rank):
+    assert [(seen["total"], seen["logged"][0]["a"]) for seen in by_rank] == [((4, 4), 0.5)] * 2
 
 
 def test_each_rank_resumes_with_its_own_callback_state(by_rank):

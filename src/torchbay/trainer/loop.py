@@ -1,26 +1,22 @@
 """The training loop, as each worker runs it."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import Iterator, Mapping
 
 import torch
 
 from torchbay.core.messages import warn
-from torchbay.data.loader import shares
+from torchbay.data.loader import PreparedLoader, shares
 from torchbay.data.sharding import Share
 from torchbay.distributed.collectives import CommonRefusal
 from torchbay.distributed.dtensors import full_tensor
-from torchbay.errors import CheckpointError
 from torchbay.trainer import passes
 from torchbay.trainer.callbacks.dispatch import Dispatcher, Moment
-from torchbay.trainer.callbacks.events import Event
 from torchbay.trainer.checkpoints import Checkpoints
 from torchbay.trainer.metrics import BatchMetrics, Means, StepMetrics, loss_of, means_of
 from torchbay.trainer.modes import TrainMode
 from torchbay.trainer.progress import Status, progress_bar
+from torchbay.trainer.reporting import Reporter
 from torchbay.trainer.running import ModelRun
 from torchbay.trainer.schedule import Schedule
 from torchbay.trainer.settings import Recipe, Settings
@@ -29,11 +25,12 @@ from torchbay.trainer.stopping import StopVote
 
 
 class Fit:
-    def __init__(self, run: ModelRun, settings: Settings, recipe: Recipe) -> None:
-        worker = run.worker
+    def __init__(
+        self, run: ModelRun, settings: Settings, recipe: Recipe, loader: PreparedLoader[object]
+    ) -> None:
+        worker, self._loader = run.worker, loader
         self._worker, self._settings, self._recipe = worker, settings, recipe
         self._termination, self._vote = run.termination, StopVote(run)
-        self._loader = passes.prepare(worker, recipe.training, settings.shard, settings.accumulate)
         self._validation = (
             passes.Validation(run, recipe.validation, settings) if recipe.validation else None
         )
@@ -47,7 +44,7 @@ class Fit:
         self._is_mixed = not isinstance(worker.autocast(), contextlib.nullcontext)
         self._schedule = schedule = Schedule(recipe, self._optimizer)
         callbacks = [*filter(None, [schedule.plateau]), *settings.callbacks]
-        self._callbacks = Dispatcher(callbacks, worker, self._call)
+        self._callbacks = Dispatcher(callbacks, worker, lambda *call: self._reporter.call(*call))
         self._means = Means(worker)
         self._state = FitState(self._means, self._callbacks, schedule.options)
         parts = {"optimizer": self._optimizer, "loader": self._loader}
@@ -56,7 +53,16 @@ class Fit:
         )
         #: The row of an epoch that was cut short. No checkpoint has it: a resumed fit goes on.
         self._cut_rows: list[dict[str, float]] = []
-        self._has_failed = False
+        self._reporter: Reporter = Reporter(
+            worker,
+            self._model,
+            self._optimizer,
+            self._state,
+            self._means,
+            self._callbacks,
+            self._checkpoints,
+            self._vote.request,
+        )
 
     def run(self) -> list[dict[str, float]]:
         """Train, and return the history."""
@@ -231,7 +237,7 @@ class Fit:
         return {name: value for name, value in figures.items() if value is not None}
 
     def _end(self, *, has_failed: bool) -> None:
-        self._has_failed = has_failed
+        self._reporter.has_failed = has_failed
         self._callbacks.end(self._moment([{}, *self._state.history[-1:], *self._cut_rows][-1]))
 
     @contextlib.contextmanager
@@ -247,30 +253,8 @@ class Fit:
     def _moment(self, metrics: Mapping[str, float], *, is_owed: bool = True) -> Moment:
         return Moment(self._state.epoch, self._state.step, metrics, is_owed)
 
-    def _call(self, hook: Callable[[Event], object], name: str, moment: Moment) -> None:
-        metrics = moment.metrics
-        shown = metrics if isinstance(metrics, StepMetrics) else dict(metrics)
-        save = _refuse_to_save if self._has_failed else self._save
-        parts = self._worker, self._model, self._optimizer
-        hook(Event(*parts, moment.epoch, moment.step, shown, self._vote.request, save))
-
-    def _save(self, path: Path) -> None:
-        if self._callbacks.is_in_built_in and not self._checkpoints.has_last:
-            # Or a kill could leave a kept checkpoint of a run that nothing can resume.
-            self._checkpoints.save_last(owing_running_call=True)
-        self._checkpoints.save(path)
-
     def _status(self) -> Status:
-        settings, state, last = self._settings, self._state, self._settings.step_limit
-        with contextlib.suppress(TypeError):  # A loader of unknown length.
-            last = min(last, -(-len(self._loader) // settings.accumulate) * settings.epoch_limit)
+        settings, state = self._settings, self._state
         latest = [{}, *state.history[-1:]][-1] | state.validation | [{}, *self._cut_rows][-1]
         epoch = int(min(state.epoch + 1, settings.epoch_limit))
-        return Status(epoch, state.step, int(last) if last < math.inf else None, latest)
-
-
-def _refuse_to_save(path: Path) -> NoReturn:
-    raise CheckpointError(
-        f"{path} was not written: the fit has failed, perhaps in mid-step, so it could not be "
-        "resumed from here. Save in on_step_end, or pass checkpoint_every."
-    )
+        return Status(epoch, state.step, settings.total_steps(self._loader), latest)

@@ -80,7 +80,7 @@ class BatchMetrics:
 class StepMetrics(Mapping[str, float]):
     """The means over this rank's batches of one step, left on the device until somebody asks."""
 
-    def __init__(self, window: Sequence[BatchMetrics], figures: Mapping[str, object]) -> None:
+    def __init__(self, window: Sequence[BatchMetrics], figures: dict[str, object]) -> None:
         """`figures` are those of the step as a whole, which are the same on every rank."""
         self._window, self._figures = window, figures
 
@@ -103,6 +103,9 @@ class StepMetrics(Mapping[str, float]):
 
     def __len__(self) -> int:
         return len(self._keys())
+
+    def add(self, figures: Mapping[str, float]) -> None:
+        self._figures.update(figures)
 
     def over_ranks(self, worker: Worker) -> dict[str, float]:
         """The means over the batches of all ranks. Every rank must call this."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchbay.checkpoint.states import on_host
 from torchbay.core.messages import first_names, warn
 from torchbay.engine.models import tensor_slots
+from torchbay.trainer.modes import keeping_modes
 
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -94,9 +95,9 @@ def _holder(model: nn.Module, name: str) -> Iterator[tuple[nn.Module, str]]:
 def borrowed(model: nn.Module) -> Iterator[None]:
     """On exit the model keeps its new values, in its old parameters, devices and modes."""
     homes = [(module, name, tensor, tensor.device) for module, name, tensor in tensor_slots(model)]
-    modes = [(module, module.training) for module in model.modules()]
     try:
-        yield
+        with keeping_modes(model.modules()):
+            yield
     finally:
         for module, name, original, device in homes:
             current = getattr(module, name, None)
@@ -114,8 +115,6 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         for module, name, tensor in list(tensor_slots(model)) if homes else ():
             if (id(module), name) not in known and not isinstance(tensor, nn.Parameter):
                 setattr(module, name, tensor.to(homes[0][3]))  # A buffer that was added.
-        for module, was_training in modes:
-            module.training = was_training
 
 
 def _form(tensor: torch.Tensor) -> object:

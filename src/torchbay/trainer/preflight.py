@@ -55,7 +55,7 @@ def check_fit(settings: Settings, model: nn.Module, recipe: Recipe, *, is_launch
             "only in checkpoints. Pass checkpoint_dir to the Trainer."
         )
     resumed = _check_files(settings.checkpoint, recipe.resume)
-    if resumed and is_launching:  # In a worker this would come back as a WorkerError.
+    if resumed and is_launching:  # Before the other ranks are started.
         require_loadable(resumed, {"model": model, "trainer": None})
 
 

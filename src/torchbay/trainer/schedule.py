@@ -25,15 +25,16 @@ _PROBED_STEPS = (0, 1, *(round(1.5**power) for power in range(2, 40)))
 class Plateau(BuiltIn):
     """Steps ``ReduceLROnPlateau``. It is a callback, as its metric may come from another one."""
 
-    def __init__(self, scheduler: ReduceLROnPlateau, monitor: str) -> None:
+    def __init__(self, scheduler: ReduceLROnPlateau, monitor: str, *, validates: bool) -> None:
         self._scheduler, self.monitor = scheduler, monitor
+        self._is_by_epoch = is_from_training(monitor) or not validates
 
     def on_validation_end(self, event: Event) -> None:
-        if not is_from_training(self.monitor):
+        if not self._is_by_epoch:
             self._step(event)
 
     def on_epoch_end(self, event: Event) -> None:
-        if is_from_training(self.monitor):
+        if self._is_by_epoch:
             self._step(event)
 
     def forget_scores(self, event: Event | None = None) -> None:
@@ -51,7 +52,7 @@ class Schedule:
         self.scheduler = scheduler = recipe.scheduler and _checked(recipe.scheduler(optimizer))
         self.plateau = None
         if isinstance(scheduler, ReduceLROnPlateau):
-            self.plateau = Plateau(scheduler, recipe.monitor)
+            self.plateau = Plateau(scheduler, recipe.monitor, validates=bool(recipe.validation))
             if recipe.validation is None and recipe.monitor == "val/loss":
                 raise ContractError(
                     "ReduceLROnPlateau steps with monitor='val/loss', but this fit has no "

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat, TypeAlias, TypeVar
 
@@ -61,11 +61,20 @@ class Settings:
     def step_limit(self) -> float:
         return self.max_steps or math.inf
 
+    def total_steps(self, loader: Sized) -> int | None:
+        """The step at which a limit ends the fit; ``None`` if that is not known."""
+        try:
+            steps = -(-len(loader) // self.accumulate)
+        except TypeError:  # A loader of unknown length.
+            return self.max_steps
+        return int(min(self.step_limit, steps * self.epoch_limit)) if steps else 0
+
 
 @attrs.frozen(kw_only=True)
 class Pass:
     """A loader, and what to do with each of its batches."""
 
+    #: Only validation may have several, which `named_passes` takes apart.
     loader: Loader
     step: Step
     batch_weight: BatchWeight | None = None

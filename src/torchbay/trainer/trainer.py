@@ -1,7 +1,7 @@
 """`Trainer`: fit, evaluate and predict on any backend."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, Literal, SupportsFloat, TypeVar
 
 import torch
@@ -25,7 +25,7 @@ from torchbay.trainer.callbacks.monitor import checked_name
 from torchbay.trainer.loop import Fit
 from torchbay.trainer.metrics import StepOutput
 from torchbay.trainer.model_state import borrowed
-from torchbay.trainer.passes import Evaluator
+from torchbay.trainer.passes import Evaluator, prepare
 from torchbay.trainer.paths import checked_path
 from torchbay.trainer.running import ModelEngine, ModelRun
 from torchbay.trainer.settings import (
@@ -122,6 +122,8 @@ class Trainer:
         self._current: ModelRun | None = None
         #: The caller's model, of which that run may train a copy.
         self._given: nn.Module | None = None
+        #: The training loader, if that run is a fit.
+        self._loader: Sized | None = None
 
     @property
     def accelerator(self) -> Accelerator:
@@ -158,12 +160,27 @@ class Trainer:
         """In a run, the number of workers. Outside one, the number of devices on all machines."""
         return self._place.world_size
 
+    @property
+    def total_steps(self) -> int:
+        """During a fit, as in a scheduler's factory: the optimizer step at which it will end."""
+        if self._loader is None:
+            raise MisconfigurationException(
+                "total_steps is known only during a fit. Read it in the scheduler's factory, as in "
+                "scheduler=lambda optimizer: CosineAnnealingLR(optimizer, trainer.total_steps)."
+            )
+        if (total := self._settings.total_steps(self._loader)) is None:
+            raise MisconfigurationException(
+                "total_steps is not known, because the training loader has no length. Pass "
+                "max_steps to the Trainer."
+            )
+        return total
+
     # Any, in the three methods: a DataLoader does not know the type of its batches.
     def fit(
         self,
         model: M,
         train_loader: Loader,
-        val_loader: Loader | None = None,
+        val_loader: Loader | Mapping[str, Loader] | None = None,
         *,
         step: Callable[[M, Any], StepOutput],
         optimizer: OptimizerFactory[O],
@@ -179,11 +196,12 @@ class Trainer:
         """Train `model` in place, and return each epoch's means: ``"train/loss"``, ``"val/loss"``.
 
         :param train_loader: An iterable of batches, or a function of the `Worker` that returns one.
-        :param val_loader: The same, for validation after each epoch.
+        :param val_loader: The same, for validation after each epoch, or a mapping from names to
+            several, whose metrics are then ``"val/NAME/loss"``.
         :param step: ``step(model, batch)`` returns the loss, or a mapping with ``"loss"`` and other
             scalars, each a mean over the batch.
-        :param optimizer: A factory that takes the parameters.
-        :param scheduler: A factory that takes the optimizer.
+        :param optimizer: A factory that takes the `Parameters`.
+        :param scheduler: A factory that takes the optimizer. It may read `total_steps`.
         :param resume: A checkpoint to resume from. ``True`` means ``last.pt``, if there is one.
         :param val_step: Takes the place of `step` in validation.
         :param batch_weight: Returns the number of items that a batch's loss averages over, such as
@@ -228,10 +246,16 @@ class Trainer:
         )
         settings = self._settings
         preflight.check_fit(settings, model, recipe, is_launching=self.num_devices > 1)
+
+        def job(run: ModelRun) -> list[dict[str, float]]:
+            loader = prepare(run.worker, recipe.training, settings.shard, settings.accumulate)
+            self._loader = loader
+            return Fit(run, settings, recipe, loader).run()
+
         try:
             return self._run(
                 model,
-                lambda run: Fit(run, settings, recipe).run(),
+                job,
                 steps=[step, val_step],
                 changes=[model, *settings.callbacks],
                 defers_sigterm=settings.checkpoint is not None,
@@ -303,7 +327,7 @@ class Trainer:
                     setup(self)
                 return job(run)
             finally:
-                self._current = self._given = None
+                self._current = self._given = self._loader = None
 
         return self._engine.run(
             model, in_worker, changes=changes, steps=steps, defers_sigterm=defers_sigterm

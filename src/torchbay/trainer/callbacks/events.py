@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import NoReturn, Protocol, SupportsFloat, TypeAlias, runtime_checkable
 
 import attrs
 from torch import nn
@@ -12,9 +12,22 @@ from torch.optim import Optimizer
 
 from torchbay.core.contract import Contract
 from torchbay.core.messages import listed, near_miss, short_repr, warn
+from torchbay.distributed.collectives import as_float
 from torchbay.engine.worker import Worker
 from torchbay.errors import ContractError
 from torchbay.trainer.paths import checked_path
+
+
+class ReadOnlyMetrics(dict[str, float]):
+    """A dict, so that trackers and ``json`` take it. Its copies are plain ones."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("event.metrics is read-only. Call event.log({name: value}) to add one.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, float]]]:
+        return dict, (dict(self),)
 
 
 @attrs.frozen
@@ -34,9 +47,30 @@ class Event:
     #: After an epoch, its row of the history. After a validation, its metrics, or the whole row
     #: if it ends an epoch. After a step, the means over this rank's batches in that step, with
     #: ``"train/lr"`` and ``"train/grad_norm"``: each is read from the device only if looked up.
+    #: It is read-only.
     metrics: Mapping[str, float]
     _stop: Callable[[], None] = attrs.field(repr=False)
     _save: Callable[[Path], None] = attrs.field(repr=False)
+    _log: Callable[[dict[str, float]], None] = attrs.field(repr=False)
+
+    def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Add metrics to the history, for the loggers, and for whatever monitors them.
+
+        Each is averaged over the ranks that log it. In ``on_step_end``, a name starts with
+        ``train/``, and the history gets its mean over the epoch's steps.
+        """
+        given: object = metrics
+        # A spreadsheet would take some other first characters for a formula.
+        if not isinstance(given, Mapping) or not all(
+            isinstance(name, str) and name[:1].isalnum() and name not in ("epoch", "step")
+            for name in given
+        ):
+            raise ContractError(
+                f"event.log({short_repr(given)}): this takes names and numbers, as in "
+                "{'val/bleu': 0.5}. A name starts with a letter or a digit, and is not 'epoch' "
+                "or 'step'."
+            )
+        self._log({name: as_float(name, value) for name, value in metrics.items()})
 
     def request_stop(self) -> None:
         """End the fit on all ranks, before its next step."""
