@@ -66,6 +66,22 @@ def test_show_as_text_with_a_param(capsys):
     assert ["note", "''", "'[/a]=b'"] in lines
 
 
+def test_secrets_are_hidden(capsys):
+    @registry.register("cloud", account="s3cret-1", headers={"Authorization": "s3cret-2"})
+    @dataclasses.dataclass
+    class Cloud(Host):
+        account: str = dataclasses.field(repr=False)
+        headers: dict
+        token: str = "s3cret-3"
+
+    for options in ([], ["--json"], ["--param", "token=s3cret-4"], ["--param", "token:s3cret-5"]):
+        main(["show", "cloud", *options])
+        said = "".join(capsys.readouterr())
+        assert "token" in said
+        assert "s3cret" not in said
+    assert shown(capsys, "cloud")["init_params"][0]["value"] == "<hidden>"
+
+
 def test_every_built_in_can_be_shown(capsys):
     for name, entry in registry.items():
         if entry.origin == "built-in":

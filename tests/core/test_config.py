@@ -7,11 +7,12 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import (
     TYPE_CHECKING,
     Annotated,
     Any,
+    ClassVar,
     Final,
     Generic,
     Literal,
@@ -25,7 +26,6 @@ import attrs
 import pydantic
 import pytest
 import tomlkit
-import torch
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -126,6 +126,13 @@ ACCEPTED = [
     (Level, [2, "2", "HIGH"], Level.HIGH),
     (Colour, ["red", "RED"], Colour.RED),
     (Path, ["a/b", Path("a/b")], Path("a/b")),
+    (Path, ["~/a"], Path.home() / "a"),
+    (Path, ["~no such user"], Path("~no such user")),
+    (PurePosixPath, ["~/a"], PurePosixPath("~/a")),
+    (float | list[float], ["[0,5]", "0, 5", "0.0,5"], [0.0, 5.0]),
+    (int | list[int], ["0,1"], [0, 1]),
+    (list[float], ["0.1,0.05"], [0.1, 0.05]),
+    (list[str], ["1,007"], ["1", "007"]),
     (datetime.date, ["2020-01-02", datetime.date(2020, 1, 2)], datetime.date(2020, 1, 2)),
     (int | None, [None, "None", "null"], None),
     (Optional[Path], ["none"], None),  # noqa: UP045 - the older spelling is another class
@@ -160,7 +167,7 @@ ACCEPTED = [
     (Box[int], [{"items": ["1"]}], Box([1])),
     (Model, [{"Size": "1"}], Model(Size=1)),
     (Callable[[], int], [int], int),
-    (torch.dtype, [torch.int8], torch.int8),
+    (range, [range(2)], range(2)),
     (Any, ["2"], "2"),
     (object, ["2"], "2"),
 ]
@@ -169,6 +176,12 @@ REFUSED = [
     (int, ["1e999999999"], "at most 1000 digits"),
     (float, [True, "fast", None], "must be a number"),
     (float, ["0,5"], "no comma"),
+    (float | list[float], ["0,5", "0,001", "-1,5e3"], "no comma"),
+    (list[float], ["0,001"], "no comma"),
+    (tuple[float, float], ["0,001"], "no comma"),
+    (int | list[int], ["1,000"], "no comma"),
+    (Literal["off", "on"], [False, True], "put it in quotes"),
+    (Literal["no", "maybe"] | None, [False], "put it in quotes"),
     (float, ["1e999", 10**400], "too large"),
     (bool, ["maybe", 2, "", None, 1.0], "true or false"),
     (str, [1.1, False, None, ["a"]], "in quotes"),
@@ -192,7 +205,7 @@ REFUSED = [
     (Warmup | Decay, [{"steps": 1}], "fits each of"),
     (Callable[[], int], ["os:getpid"], "a config cannot make one"),
     (type[int], ["builtins.int"], "a config cannot make one"),
-    (torch.dtype, ["int8"], "a config cannot make one"),
+    (range, ["2"], "a config cannot make one"),
 ]
 
 
@@ -256,6 +269,8 @@ def test_without_init_params_it_is_the_registered_spec(given):
 
 
 def test_a_real_optimizer_is_configured_and_gets_its_parameters_later():
+    import torch
+
     given = yaml.safe_load("{lr: 1e-3, betas: [0.8, 0.9], amsgrad: 'False', fused: null}")
     spec = load(torch.optim.Adam, given, params=REQUIRED)
     optimizer = spec.replace(params=torch.nn.Linear(1, 1).parameters()).build()
@@ -266,9 +281,9 @@ def test_a_real_optimizer_is_configured_and_gets_its_parameters_later():
 def test_without_an_annotation_text_follows_the_registered_value_or_the_default():
     def factory(a, b, scale=1, on=True, betas=(0.1, 0.2), label="", other=None): ...
 
-    given = {"a": "2", "b": "2", "scale": "0.5", "on": "False", "betas": "1,2", "label": "7"}
+    given = {"a": "2", "b": "two", "scale": "0.5", "on": "False", "betas": "1,2", "label": "7"}
     spec = load(factory, given | {"other": [1]}, a=1, b=REQUIRED)
-    wanted = {"a": 2, "b": "2", "scale": 0.5, "on": False, "betas": (1.0, 2.0), "label": "7"}
+    wanted = {"a": 2, "b": "two", "scale": 0.5, "on": False, "betas": (1.0, 2.0), "label": "7"}
     assert spec.init_params == wanted | {"other": [1]}
 
 
@@ -281,6 +296,8 @@ def test_only_the_annotations_of_given_values_are_evaluated():
 
 
 def test_names_that_only_type_checkers_see_do_not_spoil_the_rest():
+    import torch
+
     scheduler = torch.optim.lr_scheduler.MultiStepLR  # Its module imports Iterable in that way.
     spec = load(scheduler, {"milestones": "1,2"}, optimizer=REQUIRED, milestones=REQUIRED)
     assert spec.init_params["milestones"] == [1, 2]
@@ -295,8 +312,30 @@ def test_a_keyword_that_is_passed_on_follows_the_base_class():
     class Child(Parent):
         def __init__(self, **kwargs: Any): ...
 
-    spec = load(Child, {"shuffle": "False", "other": "1"})
-    assert spec.init_params == {"shuffle": False, "other": "1"}
+    spec = load(Child, {"shuffle": "False", "other": "a"})
+    assert spec.init_params == {"shuffle": False, "other": "a"}
+
+
+def test_a_keyword_that_a_class_method_passes_on_follows_its_class():
+    class Net:
+        def __init__(self, width: int, causal: bool = True): ...
+
+        @classmethod
+        def small(cls, **kwargs):
+            return cls(8, **kwargs)
+
+    for factory in (Net.small, functools.partial(Net.small)):
+        assert load(factory, {"causal": "false"}).init_params == {"causal": False}
+
+
+@pytest.mark.parametrize("text", ["false", "True", "2", "1e-3", "-.5"])
+def test_text_that_may_be_another_type_is_refused_if_nothing_tells(text):
+    def factory(plain=None, **kwargs: Any): ...
+
+    for name in ("plain", "extra"):
+        with pytest.raises(MisconfigurationException, match=f"{name}: .*no type to tell"):
+            load(factory, {name: text})
+        assert load(factory, {name: text}, **{name: ""}).init_params == {name: text}
 
 
 def test_an_inherited_field_is_evaluated_in_its_own_module():
@@ -311,6 +350,137 @@ def test_keywords_follow_the_annotation_of_kwargs():
 
     assert load(counts, {"a": "1"}).init_params == {"a": 1}
     assert load(limited, {"low": "1"}).init_params == {"low": 1}
+
+
+class Tags(list): ...
+
+
+@pytest.mark.parametrize(
+    ("value", "hints"),
+    [
+        (collections.Counter(a=3), [collections.Counter[str], dict[str, float], Mapping]),
+        (collections.defaultdict(list, a=[1]), [collections.defaultdict, dict[str, list[int]]]),
+        (collections.UserDict(a=1), [collections.UserDict, Mapping[str, int] | None]),
+        (collections.deque([1], maxlen=2), [collections.deque[int], Sequence[int]]),
+        (Tags(["a"]), [Tags, list[str]]),
+        (Point(1, 2), [tuple[int, int], tuple[int, ...]]),
+    ],
+)
+def test_a_container_of_the_programs_keeps_its_class(value, hints):
+    for hint in (*hints, Any):
+        found = convert(hint, value)
+        assert (type(found), repr(found)) == (type(value), repr(value)), hint
+    assert type(convert(list[Any], [value])[0]) is type(value)
+
+
+def test_a_container_whose_items_need_converting_is_converted():
+    assert convert(dict[str, int], collections.OrderedDict(a="1")) == {"a": 1}
+    assert convert(Sequence[int], OmegaConf.create(["1"])) == [1]
+    assert repr(convert(list[bool], Tags([1]))) == "[True]"
+
+
+def test_a_parsers_containers_become_plain_ones():
+    def factory(value): ...
+
+    config = {"value": {"a": [1]}}
+    for parsed in (OmegaConf.create(config), tomlkit.parse(tomlkit.dumps(config))):
+        found = load(factory, parsed, value=None).init_params["value"]
+        assert (type(found), type(found["a"])) == (dict, list)
+
+
+class Sized(pydantic.BaseModel, extra="allow"):
+    size: int = pydantic.Field(0, alias="Size")
+    other: int = 0
+
+
+@dataclasses.dataclass
+class Cosine(Schedule):
+    floor: float = 0.0
+
+
+@pytest.mark.parametrize(
+    ("hint", "present", "given", "wanted"),
+    [
+        (Warmup, Warmup(1, 0.5), {"steps": "2"}, Warmup(2, 0.5)),
+        (Warmup | None, Warmup(1, 0.5), '{"start": 1}', Warmup(1, 1.0)),
+        (Point, Point(1, 2), {"x": 3}, Point(3, 2)),
+        (Sized, Sized(Size=1, more=2), {"other": 3}, Sized(Size=1, other=3, more=2)),
+        (
+            Schedule,
+            Cosine(Warmup(1, 0.5), [7], floor=0.1),
+            {"warmup": {"steps": 2}},
+            Cosine(Warmup(2, 0.5), [7], floor=0.1),
+        ),
+        (Point | Warmup, Point(1, 2), {"steps": 3}, Warmup(3)),
+    ],
+)
+def test_a_mapping_changes_only_the_fields_that_it_names(hint, present, given, wanted):
+    before = repr(present)
+    field = dataclasses.field(default_factory=lambda: present)
+
+    def function(value=present): ...
+
+    function.__annotations__ = {"value": hint}
+    for factory, registered in [
+        (dataclasses.make_dataclass("Registered", [("value", hint)]), {"value": present}),
+        (dataclasses.make_dataclass("Made", [("value", hint, field)]), {}),
+        (attrs.make_class("Made", {"value": attrs.field(type=hint, factory=lambda: present)}), {}),
+        (function, {}),
+    ]:
+        assert load(factory, {"value": given}, **registered).init_params == {"value": wanted}
+    assert repr(present) == before
+
+
+def test_a_field_that_cannot_be_kept_is_asked_for():
+    @attrs.frozen
+    class Doubled:
+        size: int = attrs.field(converter=lambda size: 2 * size)
+        other: int = 0
+
+    @dataclasses.dataclass
+    class Forgetful:
+        size: dataclasses.InitVar[int] = 1
+        other: int = 0
+
+    for present in (Doubled(2), Forgetful(2)):
+        holder = dataclasses.make_dataclass("Holder", [("value", type(present))])
+        with pytest.raises(MisconfigurationException, match=r"value\.size: .*give it too"):
+            load(holder, {"value": {"other": 1}}, value=present)
+
+
+@dataclasses.dataclass
+class Left:
+    side: Literal["left"]
+    inner: "Left | Right | None" = None
+    made: ClassVar[list] = []
+
+    def __post_init__(self):
+        self.made.append(self)
+
+
+@dataclasses.dataclass
+class Right:
+    side: Literal["right"]
+    inner: "Left | Right | None" = None
+
+
+def test_each_level_of_nested_unions_is_converted_once(monkeypatch):
+    monkeypatch.setattr(Left, "made", [])
+    value = None
+    for _ in range(12):
+        value = {"side": "left", "inner": value}
+    assert isinstance(convert(Left | Right, value), Left)
+    assert len(Left.made) == 12
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated late since 3.14")
+def test_an_annotation_that_is_not_defined_spoils_no_other():
+    @dataclasses.dataclass
+    class Lazy:
+        folder: Path = Path()
+        share: Fraction | None = None
+
+    assert load(Lazy, {"folder": "a"}).build().folder == Path("a")
 
 
 def test_absurd_configs_get_a_short_error():

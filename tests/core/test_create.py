@@ -4,7 +4,6 @@ import copy
 import pickle
 
 import pytest
-import torch
 
 from tests.core.test_registry import Codec, Plain
 from torchbay import REQUIRED, ContractError, Registry, Spec, UnknownNameError
@@ -12,12 +11,16 @@ from torchbay import REQUIRED, ContractError, Registry, Spec, UnknownNameError
 
 @pytest.fixture
 def optimizers():
+    import torch
+
     registry = Registry(torch.optim.Optimizer)
     registry.register("sgd", torch.optim.SGD, params=REQUIRED, lr=0.1, momentum=0.9)
     return registry
 
 
 def weights():
+    import torch
+
     return torch.nn.Linear(1, 1).parameters()
 
 
@@ -58,7 +61,7 @@ def test_overrides_are_checked_like_a_registration(optimizers):
     with pytest.raises(ContractError, match="Did you mean 'momentum'"):
         optimizers["sgd"].spec.replace(momentun=0)
     with pytest.raises(ContractError, match="no init param 'parms'"):
-        optimizers.register("typo", torch.optim.SGD, parms=REQUIRED)
+        optimizers.register("typo", optimizers["sgd"].spec.factory, parms=REQUIRED)
     with pytest.raises(UnknownNameError, match="Did you mean 'sgd'"):
         optimizers.create("sdg")
 

@@ -2,8 +2,10 @@
 
 import pickle
 import sys
+import threading
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -156,6 +158,94 @@ def test_a_warning_that_is_an_error_loses_no_plugin(codecs, install):
         with pytest.raises(UserWarning, match="'a' of one"):
             len(codecs)
         assert list(codecs) == ["a", "z"]
+
+
+HALFWAY = (
+    DECORATED
+    + """
+import helper
+notes.codecs.register("fast", Zip, level=2)
+notes.codecs.register("kept", Zip, override=True)
+notes.codecs.remove("gone")
+notes.others.register("zip", Zip)
+notes.load_driver()
+"""
+)
+
+
+@pytest.fixture
+def notes(codecs, install):
+    """An application with a plugin that changes two registries and then loads its driver."""
+    install("helper", SOURCE + "import notes\nnotes.codecs.register('helped', Zip)")
+    install("zipper", HALFWAY)
+    codecs.add_lazy("zip", "zipper:Zip")
+    for name in ("kept", "gone"):
+        codecs.register(name, Plain)
+    sys.modules["notes"].others = Registry(Codec)
+    return sys.modules["notes"]
+
+
+def test_a_plugin_that_fails_halfway_leaves_nothing_behind(notes):
+    notes.load_driver = lambda: 1 / 0
+    for _ in range(2):
+        with pytest.raises(MisconfigurationException, match="ZeroDivisionError"):
+            notes.codecs.get("zip")
+        assert list(notes.codecs) == ["zip", "kept", "helped", "gone"]
+        assert type(notes.codecs.get("kept")) is Plain
+        assert not list(notes.others)
+    notes.load_driver = lambda: None
+    assert [notes.codecs.get(name).level for name in ("zip", "fast", "helped")] == [5, 2, 1]
+
+
+def test_a_class_from_an_import_that_the_program_saw_fail_is_not_used(codecs, install):
+    install("zipper", DECORATED + "\n1 / 0")
+    codecs.add_lazy("zip", "zipper:Zip")
+    with pytest.raises(ZeroDivisionError):
+        __import__("zipper")
+    with pytest.raises(MisconfigurationException, match="ZeroDivisionError"):
+        codecs.get("zip")
+
+
+@pytest.mark.parametrize("works", [True, False])
+@pytest.mark.parametrize("name", ["zip", "fast"])
+def test_a_thread_waits_for_the_import_that_another_has_begun(notes, name, works):
+    halfway, go_on = threading.Event(), threading.Event()
+
+    def load_driver():
+        halfway.set()
+        go_on.wait(60)
+        return 1 / works
+
+    notes.load_driver = load_driver
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(notes.codecs.get, "zip")
+        halfway.wait(60)
+        second = pool.submit(notes.codecs.get, name)
+        was_early = wait([second], timeout=0.1).done
+        go_on.set()
+    assert not was_early
+    if works:
+        assert type(first.result()) is type(second.result())
+    else:
+        assert "ZeroDivisionError" in str(first.exception())
+        assert "failed to import" in str(second.exception())
+        assert "cannot be registered" not in str(second.exception())
+        assert "fast" not in notes.codecs
+
+
+@pytest.mark.parametrize(("entries", "names"), [("new = my_kit:Zip", ["new"]), ("", [])])
+def test_of_a_package_that_is_on_the_path_twice_the_first_counts(
+    codecs, install, tmp_path, monkeypatch, entries, names
+):
+    install("my_kit", entries="new = my_kit:Zip\nold = my_kit:Zip")
+    info = tmp_path / "checkout" / "My_Kit.egg-info"
+    info.mkdir(parents=True)
+    (info / "PKG-INFO").write_text("Name: My-Kit\nVersion: 2.0\n")
+    (info / "entry_points.txt").write_text(entries and f"[{GROUP}]\n{entries}\n")
+    monkeypatch.syspath_prepend(info.parent)
+    assert {name: each.origin for name, each in codecs.items()} == dict.fromkeys(
+        names, "My-Kit 2.0"
+    )
 
 
 @pytest.mark.parametrize("group", ["", "a b", ["a"], True])

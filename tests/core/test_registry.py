@@ -87,7 +87,7 @@ def test_every_problem_is_reported_at_once(codecs):
     assert all(part in str(caught.value) for part in ("encode()", "'neded'", "'needed'"))
 
 
-def test_annotations_are_never_evaluated(codecs):
+def test_an_annotation_that_cannot_be_evaluated_does_no_harm(codecs):
     class Lazy:
         def __init__(self, level: "1 / 0"): ...
         def encode(self, text: "1 / 0"): ...
@@ -152,16 +152,20 @@ def test_attrs_above_register_gets_told_to_swap(codecs):
     assert codecs.get("a") == Early(1)
 
 
-def test_a_class_that_slots_have_replaced_is_not_built(codecs):
-    @attrs.frozen
-    @codecs.register("a")
-    class Late:
-        level: int = 1
+UPSIDE_DOWN = Registry(Codec)
 
-        def encode(self, text): ...
 
+@attrs.frozen
+@UPSIDE_DOWN.register("a")
+class Replaced:
+    level: int = 1
+
+    def encode(self, text): ...
+
+
+def test_a_class_that_slots_have_replaced_is_not_built():
     with pytest.raises(ContractError, match="swap"):
-        codecs.get("a")
+        UPSIDE_DOWN.get("a")
 
 
 def test_a_base_class_can_be_the_interface():

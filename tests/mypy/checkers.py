@@ -1,9 +1,10 @@
 """Running the real type checkers on cases whose comments say what must be reported.
 
-``# E: text`` is an error from any checker, ``# M:`` one from mypy, ``# P:`` one that needs the
-plugin, ``# R:`` one from pyright, and ``# N:`` a mistake that none can see. The text is part of
-mypy's message. Every other line must be accepted. ``## A heading`` starts a row of the manual's
-table.
+``# E: text`` is an error from any checker, ``# D:`` one too but in other words without the plugin,
+``# M:`` one from mypy, ``# P:`` one that needs the plugin, ``# R:`` one from pyright, and ``# N:``
+a mistake that none can see. The text is part of mypy's message. ``# F:`` is right, but only the
+plugin accepts it, and ``# O:`` is right, but pyright refuses it. Every other line must be accepted.
+``## A heading`` starts a row of the manual's table.
 """
 
 import collections
@@ -68,15 +69,20 @@ def marked_lines(*, torch=False):
         name, heading = f"{case.stem}.py", ""
         for number, line in enumerate(case.read_text().splitlines(), start=1):
             heading = line.removeprefix("## ") if line.startswith("## ") else heading
-            if match := re.search(r"# ([EMPRN]): (.*)", line):
+            if match := re.search(r"# ([EDMPRNFO]): (.*)", line):
                 below = name, number + line.startswith("@")
                 yield MarkedLine((name, number), below, match[1], match[2], heading)
 
 
 def expected(marks, *, torch=False):
     is_old = "M" in marks and importlib.metadata.version("mypy").startswith("1.15.")
+    # Without the plugin, which "P" stands for, these have other messages.
+    any_text = "" if "P" in marks else "DF"
+    at_class = f"E{any_text}" if is_old else ""
     return {
-        line.place_of_class if is_old and line.mark == "E" else line.place: line.text
+        line.place_of_class if line.mark in at_class else line.place: (
+            "" if line.mark in any_text else line.text
+        )
         for line in marked_lines(torch=torch)
         if line.mark in marks
     }

@@ -3,12 +3,13 @@
 ``python -m tests.mypy.table`` rewrites it in the page.
 """
 
+import json
 import re
 import tempfile
 from pathlib import Path
 
 from tests.mypy.checkers import marked_lines, mypy, project, pyrefly, pyright, ty
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, python
 
 PAGE = ROOT / "docs/typing.md"
 _TABLE = re.compile(r"^\| Mistakes \|.*\n(?:\|.*\n)*", re.M)
@@ -18,6 +19,8 @@ def mistakes():
     """For each heading, its mistakes: each the lines on which a checker may report it."""
     rows = {}
     for line in marked_lines():
+        if line.mark in "FO":
+            continue
         row = rows.setdefault(line.heading, [])
         if line.mark == "R":  # The mistake above, where other checkers than mypy report it.
             row[-1].add(line.place)
@@ -32,7 +35,13 @@ def findings(folder):
     alone = mypy(folder, *cases)
     project(folder)
     others = {each.__name__: each(folder, *cases) for each in (pyright, ty, pyrefly)}
-    return {"mypy with the plugin": mypy(folder, *cases), "mypy alone": alone, **others}
+    checkers = {"mypy with the plugin": mypy(folder, *cases), "mypy alone": alone, **others}
+    return checkers | {"at run time": run_time(folder)}
+
+
+def run_time(folder):
+    said = python("-m", "tests.mypy.running", str(folder), cwd=ROOT).stdout
+    return {tuple(place) for place in json.loads(said.splitlines()[-1])}
 
 
 def render(found):

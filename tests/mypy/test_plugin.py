@@ -20,11 +20,11 @@ def folder(tmp_path_factory):
 def test_each_mistake_is_reported_on_its_line_also_from_the_cache(folder):
     cases = project(folder)
     for _ in range(2):
-        assert_reports(mypy(folder, *cases), expected("EMP"))
+        assert_reports(mypy(folder, *cases), expected("EDMP"))
 
 
-def test_without_the_plugin_the_contract_is_still_checked(tmp_path):
-    assert_reports(mypy(tmp_path, *project(tmp_path, plugin=False)), expected("EM"))
+def test_without_the_plugin_the_contract_and_the_direct_form_are_still_checked(tmp_path):
+    assert_reports(mypy(tmp_path, *project(tmp_path, plugin=False)), expected("EDMF"))
 
 
 def test_a_plain_dict_of_init_params_is_accepted(folder):
@@ -35,6 +35,7 @@ def test_a_plain_dict_of_init_params_is_accepted(folder):
         "@registry.register('x', **params)\n"
         "class Chip(Base):\n"
         "    def __init__(self, a: int) -> None: ...\n"
+        "registry.register('y', Chip, **params)\n"
     )
     assert mypy(folder, "splat.py") == {}
 

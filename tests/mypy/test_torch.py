@@ -12,7 +12,7 @@ from torchbay.mypy.training import PRECISIONS, SHORT_PRECISIONS
 @pytest.mark.slow
 def test_every_case_with_torch_in_sight(tmp_path):
     cases = project(tmp_path, torch=True)
-    assert_reports(mypy(tmp_path, *cases), expected("EMP", torch=True))
+    assert_reports(mypy(tmp_path, *cases), expected("EDMP", torch=True))
     assert pyright(tmp_path, "real.py") == {}
 
 

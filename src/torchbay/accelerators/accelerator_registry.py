@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Literal, Protocol, TypeVar, cast, overload
+from typing import Literal, ParamSpec, Protocol, TypeVar, cast, overload
 
 import attrs
 
 from torchbay.core.entry import Entry
 from torchbay.core.messages import did_you_mean, qualified_name
-from torchbay.core.registry import OMITTED, Registry
+from torchbay.core.registry import OMITTED, Omitted, Registry
 from torchbay.errors import MisconfigurationException, UnknownNameError
 from torchbay.protocols import Accelerator
 
 # Only `(F) -> F` both rejects a bad class and keeps a good one's own type, and F's bound cannot
 # be a registry's T. Hence a subclass for this one T.
 F = TypeVar("F", bound=Callable[..., Accelerator])
+Bare = TypeVar("Bare", bound=Callable[[], Accelerator])
+A = TypeVar("A", bound=Accelerator)
+P = ParamSpec("P")
 T_co = TypeVar("T_co", covariant=True)
 
 
@@ -23,6 +26,12 @@ class AcceleratorRegistrar(Protocol[T_co]):
     """The decorator that `AcceleratorRegistry.register` returns. The mypy plugin reads its T."""
 
     def __call__(self, factory: F, /) -> F: ...
+
+
+class BareAcceleratorRegistrar(Protocol[T_co]):
+    """The same where no init params were given, so that the factory must need none."""
+
+    def __call__(self, factory: Bare, /) -> Bare: ...
 
 
 @attrs.frozen
@@ -55,18 +64,37 @@ class AcceleratorRegistry(Registry[Accelerator]):
 
     _entry_class = AcceleratorEntry
 
-    # The ignore: narrowing what the base class accepts is the purpose of this override.
-    # The other: a third form that is given `factory=` is the first form.
+    # The forms are those of the base class, with one more for `accelerator=`. The first ignore:
+    # narrowing what the base class accepts is the purpose of this override.
     @overload  # type: ignore[override]
-    def register(  # type: ignore[overload-overlap]
+    def register(
+        self, name: str, *, description: str = "", override: bool = False
+    ) -> BareAcceleratorRegistrar[Accelerator]: ...
+    @overload
+    def register(
+        self,
+        name: str,
+        *,
+        factory: Omitted = OMITTED,
+        accelerator: None = None,
+        description: str = "",
+        override: bool = False,
+        **init_params: object,
+    ) -> AcceleratorRegistrar[Accelerator]: ...
+    @overload
+    def register(
         self,
         name: str,
         factory: F,
         *,
-        description: str = "",
+        description: str,
         override: bool = False,
         **init_params: object,
     ) -> F: ...
+    @overload
+    def register(self, name: str, factory: F, *, override: bool, **init_params: object) -> F: ...
+    @overload
+    def register(self, name: str, *, factory: F, **init_params: object) -> F: ...
     @overload
     def register(
         self,
@@ -79,15 +107,9 @@ class AcceleratorRegistry(Registry[Accelerator]):
     ) -> F: ...
     @overload
     def register(
-        self,
-        name: str,
-        *,
-        accelerator: None = None,
-        description: str = "",
-        override: bool = False,
-        **init_params: object,
-    ) -> AcceleratorRegistrar[Accelerator]: ...
-    def register(
+        self, name: str, factory: Callable[P, A], /, *args: P.args, **init_params: P.kwargs
+    ) -> Callable[P, A]: ...
+    def register(  # type: ignore[misc]
         self,
         name: str,
         factory: object = OMITTED,

@@ -1,5 +1,6 @@
 """The option ``--param KEY=VALUE``."""
 
+import re
 from collections.abc import Sequence
 
 from torchbay.core.messages import short_repr
@@ -26,8 +27,9 @@ def with_params(
         key, equals, value = param.partition("=")
         key = key.strip()
         if not (key and equals):
+            start = re.sub(r"(?s)\W.*", "...", param)  # The rest may be a secret.
             raise MisconfigurationException(
-                f"--param {short_repr(param)}: write it as KEY=VALUE, as in --param cores=2."
+                f"--param {short_repr(start)}: write it as KEY=VALUE, as in --param cores=2."
             )
         if key in values:
             raise MisconfigurationException(

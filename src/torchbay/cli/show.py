@@ -15,7 +15,7 @@ from torchbay.accelerators import registry as default_registry
 from torchbay.cli.params import with_params
 from torchbay.cli.tables import print_table
 from torchbay.core.contract import Contract
-from torchbay.core.messages import qualified_name, short_repr
+from torchbay.core.messages import qualified_name
 from torchbay.core.signatures import REQUIRED, InitParam, Parameters, without_type_arguments
 from torchbay.core.spec import Spec
 from torchbay.protocols import Accelerator
@@ -24,7 +24,10 @@ from torchbay.selection.choice import registered_name, with_vendor_device
 
 @attrs.frozen
 class ParamRow:
-    """An init param. Its type and values are Python source, or ``None`` where there is none."""
+    """An init param. Its type and values are Python source, or ``None`` where there is none.
+
+    The value of a secret is ``<hidden>``.
+    """
 
     name: str
     type: str | None
@@ -117,8 +120,10 @@ def _rows(spec: Spec[object]) -> list[ParamRow]:
             ParamRow(
                 name=each.name,
                 type=_type_text(each.annotation),
-                default=None if each.default is REQUIRED else short_repr(each.default),
-                value=short_repr(values[0]) if values else None,
+                default=None
+                if each.default is REQUIRED
+                else parameters.show(each.name, each.default),
+                value=parameters.show(each.name, values[0]) if values else None,
                 required=any(value is REQUIRED for value in values),
             )
         )

@@ -7,7 +7,8 @@ from typing import Generic, Protocol, TypeVar
 
 import attrs
 
-from torchbay.core.messages import describe_error, package_of, short_repr
+from torchbay.core import imports
+from torchbay.core.messages import describe_error, package_of, qualified_name, short_repr
 from torchbay.core.spec import Spec
 from torchbay.errors import MisconfigurationException
 
@@ -61,31 +62,42 @@ class LazySpec(Generic[T]):
     target: Target
     _validate: Callable[[object], Spec[T]]
     _spec: Spec[T] | None = None
+    #: What the target's module registered under this name, perhaps halfway through its import.
+    _offered: Spec[T] | None = None
 
     def resolve(self) -> Spec[T]:
         """Import and check. A failure is not remembered, so each later request shows it again."""
-        if (known := self.loaded()) is not None:
-            return known
-        try:
-            imported = self.target.load()
-        except BaseException:
-            self._spec = None  # The module may have registered itself before it failed.
-            raise
-        self._spec = self._spec or self._validate(imported)
+        if self._spec is None:
+            with imports.importing():
+                imported = self.target.load()  # It waits for a thread that is importing it.
+            self._spec = self._offered or self._validate(imported)
         return self._spec
 
     def loaded(self) -> Spec[T] | None:
-        return self._spec
+        return self._spec or self._offered
 
     def adopt(self, spec: Spec[T]) -> bool:
         """Take the spec from a target that also uses the decorator, which is no clash."""
         if self._spec is not None or not self.target.provides(spec.factory):
             return False
-        self._spec = spec
+        if self._offered is not None and not _is_defined_again(self._offered.factory, spec.factory):
+            return False
+
+        def withdraw() -> None:
+            if self._offered is spec:
+                self._offered = None
+
+        self._offered = spec
+        imports.record(spec, withdraw)
         return True
 
     def __repr__(self) -> str:
-        return "<not imported>" if self._spec is None else repr(self._spec)
+        return repr(known) if (known := self.loaded()) else "<not imported>"
+
+
+def _is_defined_again(old: object, new: object) -> bool:
+    """As it is when a module runs again, because the program's own import of it failed."""
+    return old is not new and qualified_name(old) == qualified_name(new)
 
 
 @attrs.frozen

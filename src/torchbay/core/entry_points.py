@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 from importlib.metadata import EntryPoint, distributions
 from typing import NamedTuple
 
@@ -79,15 +80,18 @@ def discover(group: str) -> Discovery:
             metadata, entry_points = package.metadata, package.entry_points.select(group=group)
             name, summary = metadata["Name"], (metadata.get_all("Summary") or [""])[0]
             origin = f"{name} {metadata['Version']}"
+            key = re.sub(r"[-_.]+", "-", name).lower()
+            first = next(iter(distributions(name=name)), package)
         except Exception as error:  # noqa: BLE001 - one bad package must not hide the others
             problems.append(
                 f"A package in {package.locate_file('')} is ignored, because its metadata cannot "
                 f"be read ({describe_error(error)}). Reinstall it. It declares: {declared!r}"
             )
             continue
-        # A package that is on the path twice is imported from the first place only.
-        if name not in seen:
-            seen.add(name)
+        # A package that is on the path twice is imported from the first place only, even if
+        # that copy declares no plugin.
+        if key not in seen and str(first.locate_file("")) == str(package.locate_file("")):
+            seen.add(key)
             for each in entry_points:
                 declaration = Declaration(each, origin, summary, "[torch.backends]" in declared)
                 claims.setdefault(each.name, []).append(declaration)

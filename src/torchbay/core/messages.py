@@ -5,10 +5,22 @@ import reprlib
 import warnings
 from collections.abc import Collection, Iterable, Sequence
 
+from torchbay.core.secrets import HIDDEN, is_secret_name, safe_repr
+
 _SHORT_NAME = 8
 _LONGEST_VALUE = 200
 _LONGEST_ERROR = 2000
 _MOST_PROBLEMS = 50
+
+
+class _Shown:
+    """Text that is its own repr."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
 
 
 class _ShortRepr(reprlib.Repr):
@@ -22,9 +34,28 @@ class _ShortRepr(reprlib.Repr):
         # repr() takes quadratic time on a huge number, and then refuses it.
         return repr(x) if x.bit_length() <= 128 else f"<a number of {x.bit_length()} bits>"
 
+    # Secrets are hidden before the text is cut, which would leave a part of one.
+    def repr_dict(self, x: dict[object, object], level: int) -> str:
+        hidden = {
+            key: _Shown(HIDDEN)
+            for key, value in x.items()
+            if isinstance(value, str | bytes) and is_secret_name(key)
+        }
+        return super().repr_dict(x | hidden if hidden else x, level)
+
+    def repr_instance(self, x: object, level: int) -> str:
+        try:
+            text = safe_repr(x)
+        except Exception:  # noqa: BLE001 - a broken repr must not hide the error that shows it
+            text = f"<{type(x).__name__} instance at {id(x):#x}>"
+        return super().repr_instance(_Shown(text), level)
+
 
 def short_repr(value: object) -> str:
-    """A repr of at most 200 characters, however huge, deep or cyclic the value is."""
+    """A repr of at most 200 characters, however huge, deep or cyclic the value is.
+
+    Text that it holds under a name such as ``api_key`` is hidden.
+    """
     return _shorten(_ShortRepr().repr(value), _LONGEST_VALUE)
 
 

@@ -9,10 +9,11 @@ import functools
 import threading
 import types
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
-from typing import Annotated, Any, Generic, Protocol, TypeVar, overload
+from typing import Annotated, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from typing_extensions import Self
 
+from torchbay.core import imports
 from torchbay.core.contract import Contract
 from torchbay.core.entry import Entry, ImportPath, LazySpec, Target
 from torchbay.core.entry_points import Plugin, discover
@@ -27,11 +28,12 @@ from torchbay.core.validation import (
 )
 from torchbay.errors import ContractError, MisconfigurationException, UnknownNameError
 
+P = ParamSpec("P")
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 D = TypeVar("D")
 F = TypeVar("F", bound=Callable[..., object])
-
+Bare = TypeVar("Bare", bound=Callable[[], object])
 
 _MOST_NAMES_SHOWN = 40
 
@@ -44,6 +46,8 @@ class Registration(Generic[T]):
         self._contract = contract
         self._builder: Builder[T] | None = None
         self._validated_class: type | None = None
+        #: Builds with no further check. It is set once a product has passed.
+        self.build: Callable[[], T] | None = None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Registration, (self._contract, self.entry, self.source, self.is_override)
@@ -53,6 +57,11 @@ class Registration(Generic[T]):
         # Not a cached_property: before Python 3.12 it would hold a shared lock over the import.
         if self._builder is None:
             name, spec = self.entry.name, self.entry.spec
+            if isinstance(self.source, Spec) and not imports.wait_for(self):
+                raise MisconfigurationException(
+                    f"{name!r} cannot be used, because the module that registered it failed to "
+                    "import in another thread. Import that module to see its error."
+                )
             validate_before_build(self._contract, name, spec)
             self._builder = Builder(spec, f"{name!r} ({qualified_name(spec.factory)})")
         return self._builder
@@ -113,6 +122,12 @@ class Registrar(Protocol[T_co]):
     def __call__(self, factory: F, /) -> F: ...
 
 
+class BareRegistrar(Protocol[T_co]):
+    """The same where no init params were given, so that the factory must need none."""
+
+    def __call__(self, factory: Bare, /) -> Bare: ...
+
+
 class Registry(Generic[T]):
     """Named factories of objects that satisfy one Protocol or base class.
 
@@ -141,13 +156,24 @@ class Registry(Generic[T]):
         self._contract = Contract(cls)
         self._unread_group = entry_points
         self._registrations: dict[str, Registration[T]] = {}
-        # Only entries whose product has passed its check; `get` reads this without the lock.
-        self._builders: dict[str, Callable[[], T]] = {}
         self._lock = threading.RLock()
 
+    # A ParamSpec checks the init params, but no keyword may stand beside it. So each of register's
+    # own keywords has a form that requires it: a form that required none would accept any mistake.
+    # The ignore: `*args` is there only because a ParamSpec needs it, and is refused at run time.
     @overload
     def register(
-        self, name: str, *, description: str = "", override: bool = False, **init_params: object
+        self, name: str, *, description: str = "", override: bool = False
+    ) -> BareRegistrar[T]: ...
+    @overload
+    def register(
+        self,
+        name: str,
+        *,
+        factory: Omitted = OMITTED,
+        description: str = "",
+        override: bool = False,
+        **init_params: object,
     ) -> Registrar[T]: ...
     @overload
     def register(
@@ -155,11 +181,19 @@ class Registry(Generic[T]):
         name: str,
         factory: F,
         *,
-        description: str = "",
+        description: str,
         override: bool = False,
         **init_params: object,
     ) -> F: ...
+    @overload
+    def register(self, name: str, factory: F, *, override: bool, **init_params: object) -> F: ...
+    @overload
+    def register(self, name: str, *, factory: F, **init_params: object) -> F: ...
+    @overload
     def register(
+        self, name: str, factory: Callable[P, T], /, *args: P.args, **init_params: P.kwargs
+    ) -> Callable[P, T]: ...
+    def register(  # type: ignore[misc]
         self,
         name: str,
         factory: object = OMITTED,
@@ -204,6 +238,7 @@ class Registry(Generic[T]):
         """
         self._check_options(name, description, override)
         target = ImportPath(name, path)
+        imports.undo_failed()
         with self._lock:
             if not override and (taken := self._registrations.get(name)):
                 raise taken.clash_with(path)
@@ -216,19 +251,17 @@ class Registry(Generic[T]):
     def get(self, name: str, default: object = OMITTED) -> object:
         """Build a new instance. For an unknown name, return `default` if one is given."""
         try:
-            build = self._builders[name]
+            build = self._registrations[name].build
         except (KeyError, TypeError):
-            pass  # Unknown or not yet built. Building is outside, to keep a factory's KeyError.
-        else:
-            return build()
+            build = None
+        if build is not None:
+            return build()  # Outside the `try`, to keep a factory's KeyError.
         with self._lock:
             if default is not OMITTED and name not in self:
                 return default
             registration = self._find(name)
         product = registration.create({})
-        with self._lock:
-            if self._registrations.get(name) is registration:
-                self._builders[name] = registration.builder.without_overrides()
+        registration.build = registration.builder.without_overrides()
         return product
 
     def create(self, name: str, /, **overrides: object) -> T:
@@ -253,8 +286,7 @@ class Registry(Generic[T]):
         """Remove a name and its entry."""
         with self._lock:
             self._find(name)
-            del self._registrations[name]
-            self._builders.pop(name, None)
+            self._change(name, None)
 
     def keys(self) -> KeysView[str]:
         """A snapshot of the names."""
@@ -325,7 +357,7 @@ class Registry(Generic[T]):
     def __getstate__(self) -> dict[str, object]:
         with self._lock:
             registrations = dict(self._all())
-            return vars(self) | {"_registrations": registrations, "_builders": {}, "_lock": None}
+            return vars(self) | {"_registrations": registrations, "_lock": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _lock=threading.RLock())
@@ -368,10 +400,13 @@ class Registry(Generic[T]):
         name, taken = plugin.name, self._registrations.get(plugin.name)
         if taken is None:
             self._check_name(name)
-            self._put(name, plugin.description, plugin.origin, self._lazy(name, plugin))
+            # Not as a change to be undone: the module that first reads a registry did not make it.
+            lazy = self._lazy(name, plugin)
+            entry = self._entry_class(name, plugin.description, plugin.origin, lazy)
+            self._registrations[name] = Registration(self._contract, entry, lazy, False)
         elif isinstance(taken.source, Spec) and plugin.provides(taken.source.factory):
             description = taken.entry.description or plugin.description
-            self._put(name, description, plugin.origin, taken.source)
+            taken.entry = self._entry_class(name, description, plugin.origin, taken.source)
         elif not taken.is_override:
             raise MisconfigurationException(
                 f"that name belongs to {taken.owner}. Rename the entry point."
@@ -379,7 +414,7 @@ class Registry(Generic[T]):
 
     def _restore(self, registrations: dict[str, Registration[T]]) -> None:
         with self._lock:
-            self._registrations, self._builders = registrations, {}
+            self._registrations = registrations
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -405,6 +440,7 @@ class Registry(Generic[T]):
 
     def _insert(self, name: str, spec: Spec[T], description: str, override: bool) -> None:
         validate_spec(self._contract, name, spec)
+        imports.undo_failed()
         with self._lock:
             taken = self._registrations.get(name)
             if taken is None or override:
@@ -427,8 +463,21 @@ class Registry(Generic[T]):
         override: bool = False,
     ) -> None:
         entry = self._entry_class(name, description, origin, source)
-        self._registrations[name] = Registration(self._contract, entry, source, override)
-        self._builders.pop(name, None)
+        self._change(name, Registration(self._contract, entry, source, override))
+
+    def _change(self, name: str, new: Registration[T] | None) -> None:
+        old = self._registrations.get(name)
+        self._swap(name, old, new)
+        imports.record(new, lambda: self._swap(name, new, old))
+
+    def _swap(self, name: str, old: Registration[T] | None, new: Registration[T] | None) -> None:
+        with self._lock:
+            if self._registrations.get(name) is not old:
+                return
+            if new is None:
+                del self._registrations[name]
+            else:
+                self._registrations[name] = new
 
     def _unknown(self, name: object) -> UnknownNameError:
         names = list(self._entries())

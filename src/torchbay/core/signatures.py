@@ -5,11 +5,12 @@ from __future__ import annotations
 import enum
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from inspect import Parameter, Signature
 from typing import Any, Final, NamedTuple, get_origin
 
 from torchbay.core.messages import did_you_mean, short_repr
+from torchbay.core.secrets import HIDDEN, hidden_fields, is_secret_name
 
 
 class _Required(enum.Enum):  # An enum member is still itself after a copy or a pickle.
@@ -35,7 +36,7 @@ def annotated_signature_of(function: Callable[..., object]) -> Signature | None:
         if sys.version_info >= (3, 14):
             from annotationlib import Format
 
-            return inspect.signature(function, annotation_format=Format.STRING)
+            return inspect.signature(function, annotation_format=Format.FORWARDREF)
         else:  # noqa: RET505 - type checkers skip the other version's branch only in this form
             return inspect.signature(function)
     except (TypeError, ValueError):
@@ -81,18 +82,31 @@ class InitParam(NamedTuple):
 class Parameters:
     """What can be passed to a factory by name."""
 
-    def __init__(self, named: tuple[InitParam, ...], others: InitParam | None) -> None:
+    def __init__(
+        self, named: tuple[InitParam, ...], others: InitParam | None, factory: object = None
+    ) -> None:
         self.named = named
         #: Its ``**kwargs``, if it has them or if its signature cannot be read.
         self.others = others
         self.by_name = {name: each for each in named for name in each.names}
+        self._factory = factory
 
     @classmethod
     def of(cls, factory: Callable[..., object]) -> Parameters:
         factory = without_type_arguments(factory)
-        if isinstance(factory, type) and hasattr(factory, "__pydantic_fields__"):
-            return _of_pydantic(factory)
-        return _of_signature(factory)
+        is_model = isinstance(factory, type) and hasattr(factory, "__pydantic_fields__")
+        found = _of_pydantic(factory) if is_model else _of_signature(factory)
+        return cls(found.named, found.others, factory)
+
+    def is_secret(self, name: str) -> bool:
+        """Whether its field has ``repr=False``, or its name says that it is a secret."""
+        names = self.by_name[name].names if name in self.by_name else (name,)
+        return any(map(is_secret_name, names)) or not hidden_fields(self._factory).isdisjoint(names)
+
+    def show(self, name: str, value: object, as_text: Callable[[object], str] = short_repr) -> str:
+        """The value of an init param, as it may be printed."""
+        tells_nothing = value is None or value is REQUIRED or isinstance(value, bool)
+        return HIDDEN if self.is_secret(name) and not tells_nothing else as_text(value)
 
     def of_kind(self, *kinds: int) -> list[InitParam]:
         return [each for each in self.named if each.kind in kinds]
@@ -129,7 +143,9 @@ class Parameters:
 
     def __str__(self) -> str:
         shown = (
-            each.name if each.default is REQUIRED else f"{each.name}={short_repr(each.default)}"
+            each.name
+            if each.default is REQUIRED
+            else f"{each.name}={self.show(each.name, each.default)}"
             for each in self.named
         )
         return f"({', '.join(shown)})" if self.named else "none"
@@ -159,7 +175,6 @@ def _of_signature(function: Callable[..., object]) -> Parameters:
 # Any, here and below: pydantic is no dependency, so its classes are known only by their attributes.
 def _of_pydantic(model: Any) -> Parameters:
     """A model's signature shows one name for each field, and not always one that works."""
-    config = getattr(model, "model_config", None) or getattr(model, "__pydantic_config__", {})
     has_own_init = getattr(model, "__pydantic_custom_init__", False)
     own = _of_signature(model.__init__.__get__(model)) if has_own_init else Parameters((), None)
     if has_own_init and own.others is None:
@@ -170,7 +185,7 @@ def _of_pydantic(model: Any) -> Parameters:
 
     fields = []
     for name, field in model.__pydantic_fields__.items():
-        names = tuple(dict.fromkeys(_keywords_of(name, field, config)))
+        names = keywords_of(model, name)
         if getattr(field, "init", None) is False or own.by_name.keys() & names:
             continue
         default = field.default if field.default_factory is None else field.default_factory
@@ -179,16 +194,22 @@ def _of_pydantic(model: Any) -> Parameters:
             default = ... if has_own_init else REQUIRED
         kind = shown.by_name[name].kind if name in shown.by_name else Parameter.KEYWORD_ONLY
         fields.append(InitParam(names, default, field.annotation, kind))
-    takes_others = config.get("extra") == "allow"
+    takes_others = _config_of(model).get("extra") == "allow"
     others = InitParam(("extra",), None, Parameter.empty) if takes_others else None
     return Parameters((*own.named, *fields), others)
 
 
-def _keywords_of(name: str, field: Any, config: Mapping[str, object]) -> Iterator[str]:
+def keywords_of(model: Any, name: str) -> tuple[str, ...]:
+    """The keywords that set a field of a pydantic class."""
+    field, config = model.__pydantic_fields__[name], _config_of(model)
     alias = field.validation_alias or field.alias
     by_alias = alias is not None and config.get("validate_by_alias", True)
-    if by_alias:
-        for choice in getattr(alias, "choices", [alias]):
-            yield choice if isinstance(choice, str) else choice.path[0]
+    choices = getattr(alias, "choices", [alias]) if by_alias else []
+    keywords = [each if isinstance(each, str) else each.path[0] for each in choices]
     if not by_alias or config.get("validate_by_name") or config.get("populate_by_name"):
-        yield name
+        keywords.append(name)
+    return tuple(dict.fromkeys(keywords))
+
+
+def _config_of(model: Any) -> Any:
+    return getattr(model, "model_config", None) or getattr(model, "__pydantic_config__", {})

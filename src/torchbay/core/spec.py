@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from inspect import Parameter
@@ -10,60 +9,27 @@ from typing import Generic, ParamSpec, TypeVar
 
 import attrs
 
+from torchbay.core.copying import CONTAINERS, copy_of
 from torchbay.core.messages import listed, qualified_name, short_repr
+from torchbay.core.secrets import safe_repr, secrets_in
 from torchbay.core.signatures import REQUIRED, Parameters
+from torchbay.core.value_types import ValueTypes
 from torchbay.errors import ContractError
 
 P = ParamSpec("P")
 S = TypeVar("S")
 S_co = TypeVar("S_co", covariant=True)
 
-_CONTAINERS = (list, dict, set, tuple)
-
-
-def _copy_containers(value: object, seen: dict[int, object]) -> object:
-    """Copy lists, dicts and sets at any depth, but share what they hold: it may be a handle."""
-    if value is REQUIRED:
-        raise ContractError(
-            "REQUIRED is inside a list, a dict or a tuple, where nothing can fill it in. "
-            "Mark the whole init param as REQUIRED."
-        )
-    if id(value) in seen:
-        return seen[id(value)]
-    if isinstance(value, list):
-        items = seen[id(value)] = copy.copy(value)
-        items[:] = [_copy_containers(item, seen) for item in value]
-        return items
-    if isinstance(value, dict):
-        pairs = seen[id(value)] = copy.copy(value)
-        pairs.update({key: _copy_containers(item, seen) for key, item in value.items()})
-        return pairs
-    if isinstance(value, set):
-        return copy.copy(value)
-    if isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_fields")):
-        parts = [_copy_containers(item, seen) for item in value]
-        return seen.setdefault(id(value), tuple.__new__(type(value), parts))
-    return value
-
-
-def _copy_of(name: str, value: object) -> object:
-    try:
-        return _copy_containers(value, {}) if isinstance(value, _CONTAINERS) else value
-    except RecursionError:
-        raise ContractError(
-            f"The init param {name!r} is nested too deeply to be copied. Flatten it, or wrap it "
-            "in an object, which is shared instead."
-        ) from None
-
 
 class InitParams(Mapping[str, object]):
     """A read-only mapping that hands out copies of its containers, so no reader can change it."""
 
-    def __init__(self, values: Mapping[str, object]) -> None:
-        self._values = {name: _copy_of(name, value) for name, value in values.items()}
+    def __init__(self, factory: Callable[..., object], values: Mapping[str, object]) -> None:
+        self._factory = factory
+        self._values = {name: copy_of(name, value) for name, value in values.items()}
 
     def __getitem__(self, name: str) -> object:
-        return _copy_of(name, self._values[name])
+        return copy_of(name, self._values[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
@@ -72,11 +38,8 @@ class InitParams(Mapping[str, object]):
         return len(self._values)
 
     def __repr__(self) -> str:
-        return repr(self._values)
-
-
-def _read_only(values: Mapping[str, object]) -> Mapping[str, object]:
-    return InitParams(values)
+        shown = _shown(self._factory, self._values)
+        return f"{{{', '.join(f'{name!r}: {text}' for name, text in shown.items())}}}"
 
 
 @attrs.frozen
@@ -84,9 +47,12 @@ class Spec(Generic[S_co]):
     """A class or a function, and the arguments to call it with, frozen. Make one with `of`."""
 
     #: The class or function to call.
-    factory: Callable[..., S_co]
+    factory: Callable[..., S_co] = attrs.field(repr=safe_repr)
     #: Its arguments by name, in a read-only mapping that compares equal to a dict.
-    init_params: Mapping[str, object] = attrs.field(factory=dict, converter=_read_only, hash=False)
+    init_params: Mapping[str, object] = attrs.field(factory=dict, hash=False)
+
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "init_params", InitParams(self.factory, self.init_params))
 
     @staticmethod
     def of(factory: Callable[P, S], /, *args: P.args, **kwargs: P.kwargs) -> Spec[S]:
@@ -101,18 +67,20 @@ class Spec(Generic[S_co]):
         ]
         if len(args) > len(names):
             problems.append(
-                f"it has no named parameter for the arguments {short_repr(args[len(names) :])}: "
+                f"it has no named parameter for the last {len(args) - len(names)} argument(s): "
                 "a spec stores arguments by name, so it cannot fill *args"
             )
         params = positional | kwargs
-        _refuse_any(problems + parameters.problems(params), factory)
+        problems += parameters.problems(params) + ValueTypes(factory, parameters).problems(params)
+        _refuse_any(problems, factory)
         return Spec(factory, params)
 
     def replace(self, /, **overrides: object) -> Spec[S_co]:
         """A new spec with these init params changed or added, checked against the factory."""
         parameters = Parameters.of(self.factory)
         params = parameters.merge(self.init_params, overrides)
-        _refuse_any(parameters.problems(params), self.factory)
+        wrong_types = ValueTypes(self.factory, parameters).problems(overrides)
+        _refuse_any(parameters.problems(params) + wrong_types, self.factory)
         return Spec(self.factory, params)
 
     def build(self) -> S_co:
@@ -128,11 +96,12 @@ class Builder(Generic[S]):
         self._parameters = Parameters.of(spec.factory)
         self._by_position = self._parameters.of_kind(Parameter.POSITIONAL_ONLY)
         values = dict(spec.init_params)
-        has_containers = any(isinstance(value, _CONTAINERS) for value in values.values())
+        has_containers = any(isinstance(value, CONTAINERS) for value in values.values())
         self._params = spec.init_params if has_containers else values
         self._is_constant = not has_containers and not self._by_position
-        # Overrides under these names need no check of their names.
-        self._plain = {each.name for each in self._parameters.named if len(each.names) == 1}
+        self._types = ValueTypes(spec.factory, self._parameters)
+        #: For each name that has been overridden, the classes of value that need no more checks.
+        self._safe: dict[str, tuple[type, ...]] = {}
 
     def without_overrides(self) -> Callable[[], S]:
         """The quickest way to call it again and again."""
@@ -143,16 +112,25 @@ class Builder(Generic[S]):
 
     def build(self, overrides: Mapping[str, object]) -> S:
         """Call it with `overrides` on top. They are passed as they are, and not copied."""
-        if self._plain.issuperset(overrides):
-            params = {**self._params, **overrides}
+        for name, value in overrides.items():
+            if not isinstance(value, self._safe.get(name, ())):
+                params = self._checked(overrides)
+                break
         else:
-            params = self._parameters.merge(self._params, overrides)
-            if problems := self._parameters.problems(params):
-                raise ContractError(listed(f"Cannot build {self._label}", problems))
+            params = {**self._params, **overrides}
         for value in params.values():
             if value is REQUIRED:
                 self._require_complete(params)
         return self._call(params) if self._by_position else self._factory(**params)
+
+    def _checked(self, overrides: Mapping[str, object]) -> dict[str, object]:
+        params = self._parameters.merge(self._params, overrides)
+        if problems := self._parameters.problems(params) + self._types.problems(overrides):
+            raise ContractError(listed(f"Cannot build {self._label}", problems))
+        for each in self._parameters.named:
+            if each.name in overrides and len(each.names) == 1:
+                self._safe[each.name] = self._types.expected(each).classes
+        return params
 
     def _call(self, params: dict[str, object]) -> S:
         args = [params.pop(each.name, each.default) for each in self._by_position]
@@ -166,6 +144,27 @@ class Builder(Generic[S]):
                 f"{', '.join(map(repr, missing))}. Use registry.create(name, {keywords}) or "
                 f"spec.replace({keywords})."
             )
+
+
+def shown_params(spec: Spec[object]) -> dict[str, str]:
+    """The repr of each init param, with the secrets hidden."""
+    return _shown(spec.factory, spec.init_params)
+
+
+def secrets_of(spec: Spec[object]) -> set[str | bytes]:
+    """The text that must be kept out of any message about a spec."""
+    parameters = Parameters.of(spec.factory)
+    return secrets_in(spec.factory).union(
+        *(
+            secrets_in(value, is_secret=parameters.is_secret(name))
+            for name, value in spec.init_params.items()
+        )
+    )
+
+
+def _shown(factory: Callable[..., object], values: Mapping[str, object]) -> dict[str, str]:
+    parameters = Parameters.of(factory)
+    return {name: parameters.show(name, value, safe_repr) for name, value in values.items()}
 
 
 def require_factory(factory: object) -> None:

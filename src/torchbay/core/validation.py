@@ -1,6 +1,7 @@
 """When each check on a registration is made, and how its findings are reported."""
 
 import inspect
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -8,6 +9,7 @@ from torchbay.core.contract import Contract
 from torchbay.core.messages import listed, qualified_name, short_repr, warn
 from torchbay.core.signatures import REQUIRED, Parameters, without_type_arguments
 from torchbay.core.spec import Spec, require_factory
+from torchbay.core.value_types import ValueTypes
 from torchbay.errors import ContractError
 
 _SWAP_DECORATORS = (
@@ -22,7 +24,9 @@ def validate_spec(contract: Contract, name: str, spec: Spec[object]) -> None:
     require_factory(spec.factory)
     factory = without_type_arguments(spec.factory)
     problems = contract.problems(factory, is_class=True) if isinstance(factory, type) else []
-    problems += Parameters.of(factory).problems(spec.init_params)
+    parameters = Parameters.of(factory)
+    problems += parameters.problems(spec.init_params)
+    problems += ValueTypes(spec.factory, parameters).problems(spec.init_params)
     if _init_is_pending(factory, spec.init_params):
         problems.append(_SWAP_DECORATORS)
     _refuse_any(problems, contract, name, spec)
@@ -80,15 +84,15 @@ def _init_is_pending(factory: object, init_params: Collection[str]) -> bool:
 
 
 def _was_replaced(factory: object) -> bool:
-    """Whether such a decorator has since made a new class out of this one."""
+    """Whether such a decorator has since put a new class under this one's name."""
     if not isinstance(factory, type) or "__init__" in vars(factory) or factory is object:
         return False
     methods = {name: each for name, each in vars(factory).items() if inspect.isfunction(each)}
-    siblings: list[type] = type.__subclasses__(factory.__bases__[0])
-    return any(
-        twin.__name__ == factory.__name__
+    twin: object = sys.modules.get(factory.__module__)
+    for name in factory.__qualname__.split("."):
+        twin = getattr(twin, name, None)
+    return (
+        isinstance(twin, type)
         and {"__init__", "__slots__"} <= vars(twin).keys()
-        and twin.__module__ == factory.__module__
         and methods.items() <= vars(twin).items()
-        for twin in siblings
     )

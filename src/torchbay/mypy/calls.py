@@ -2,10 +2,29 @@
 
 from mypy import errorcodes
 from mypy.checker import TypeChecker
-from mypy.nodes import ARG_POS, ARG_STAR2, CallExpr, ClassDef, Decorator, Expression
-from mypy.plugin import FunctionContext, MethodContext, MethodSigContext
-from mypy.subtypes import is_subtype
-from mypy.types import FunctionLike, Instance, NoneType, TypedDictType, get_proper_type
+from mypy.nodes import (
+    ARG_NAMED,
+    ARG_NAMED_OPT,
+    ARG_POS,
+    ARG_STAR,
+    ARG_STAR2,
+    ArgKind,
+    CallExpr,
+    ClassDef,
+    Decorator,
+    Expression,
+)
+from mypy.plugin import FunctionContext, FunctionSigContext, MethodContext, MethodSigContext
+from mypy.subtypes import find_member, is_subtype
+from mypy.types import (
+    CallableType,
+    FunctionLike,
+    Instance,
+    NoneType,
+    Overloaded,
+    TypedDictType,
+    get_proper_type,
+)
 
 from torchbay.mypy import names
 from torchbay.mypy.creation import publish
@@ -86,14 +105,52 @@ def check_spec(ctx: MethodContext) -> None:
         ctx.api.msg.cannot_instantiate_abstract_class(cls.name, abstract, ctx.context)
 
 
-def signature_for_unpacked_dicts(ctx: MethodSigContext) -> FunctionLike:
+def signature_of_register(ctx: FunctionSigContext | MethodSigContext) -> FunctionLike:
+    """One form of ``register``, as the plugin needs it. mypy asks for each overload in turn."""
+    if isinstance(ctx, MethodSigContext):
+        receiver = next(iter(instances_in(ctx.type)), None)
+        method = find_member("register", receiver, receiver) if receiver else None
+    else:
+        variable = variable_of(ctx.context.callee) if isinstance(ctx.context, CallExpr) else None
+        method = variable.type if variable else None
+    forms = get_proper_type(method)
+    if isinstance(forms, Overloaded) and RegisterMethod.of_type(forms):
+        return _for_unpacked_dicts(ctx, _unchecked(ctx.default_signature, forms.items))
+    if isinstance(ctx, MethodSigContext):
+        return _for_unpacked_dicts(ctx, ctx.default_signature)
+    return ctx.default_signature
+
+
+def _unchecked(form: CallableType, forms: list[CallableType]) -> CallableType:
+    """For a form that checks init params by its annotations, the one that takes any.
+
+    The plugin's own check knows more: it would otherwise come second to a vaguer error, and to a
+    false one for a positional-only parameter or an overloaded factory.
+    """
+    if form.param_spec():
+        for each in forms:
+            if ("description", ARG_NAMED) in zip(each.arg_names, each.arg_kinds, strict=True):
+                kinds: list[ArgKind] = [
+                    ARG_NAMED_OPT if kind is ARG_NAMED else kind for kind in each.arg_kinds
+                ]
+                return each.copy_modified(arg_kinds=kinds)
+    elif RegisterMethod.of_registrar(form.ret_type):
+        for each in forms:
+            if each.is_kw_arg and RegisterMethod.of_registrar(each.ret_type):
+                return form.copy_modified(ret_type=each.ret_type)
+    return form
+
+
+def _for_unpacked_dicts(
+    ctx: FunctionSigContext | MethodSigContext, signature: CallableType
+) -> CallableType:
     """Take ``**a_dict`` for init params.
 
     Left alone, mypy supposes that a dict also fills ``description`` and the factory. It then
     refuses a ``dict[str, int]``, and cannot tell the decorator form from the direct one.
     """
-    signature, call = ctx.default_signature, ctx.context
-    if not isinstance(call, CallExpr) or not ctx.args or not ctx.args[0]:
+    call = ctx.context
+    if not isinstance(call, CallExpr):
         return signature
     with ctx.api.msg.filter_errors():
         dicts = [
@@ -102,12 +159,15 @@ def signature_for_unpacked_dicts(ctx: MethodSigContext) -> FunctionLike:
             if kind is ARG_STAR2
             if not isinstance(get_proper_type(ctx.api.get_expression_type(value)), TypedDictType)
         ]
-    if not dicts or ctx.args[0][0] in dicts:
+    # What is written out: a number of arguments by position, and some by name.
+    count, named = call.arg_kinds.count(ARG_POS), set(filter(None, call.arg_names))
+    if not dicts or ARG_STAR in call.arg_kinds or not (count or "name" in named):
         return signature
 
     types, kinds, keywords = [], [], []
     for index, kind in enumerate(signature.arg_kinds):
-        is_supposed = not kind.is_star() and all(value in dicts for value in ctx.args[index])
+        is_given = signature.arg_names[index] in named or (kind.is_positional() and index < count)
+        is_supposed = not kind.is_star() and not is_given
         if is_supposed and kind.is_optional():
             continue
         # No dict can fill a positional-only parameter, so an overload that needs one drops out.

@@ -3,7 +3,14 @@
 from collections.abc import Callable
 
 from mypy.nodes import SymbolNode, TypeInfo, Var
-from mypy.plugin import ClassDefContext, FunctionContext, MethodContext, MethodSigContext, Plugin
+from mypy.plugin import (
+    ClassDefContext,
+    FunctionContext,
+    FunctionSigContext,
+    MethodContext,
+    MethodSigContext,
+    Plugin,
+)
 from mypy.types import FunctionLike, Type
 
 from torchbay.mypy import calls, capabilities, creation, names, training
@@ -17,11 +24,17 @@ class TorchbayPlugin(Plugin):
 
     def get_function_hook(self, fullname: str) -> Callable[[FunctionContext], Type] | None:
         node = self._node(fullname)
-        # A local variable cannot be looked up, so its hook has to see what it holds.
-        if "." not in fullname or (isinstance(node, Var) and RegisterMethod.of_type(node.type)):
+        if self._may_hold_register(fullname):
             return call_hook(calls.check_direct)
         if fullname.startswith(names.INTEGRATIONS) or _owner(node, "__init__") in names.RUNNERS:
             return call_hook(training.check_precision)
+        return None
+
+    def get_function_signature_hook(
+        self, fullname: str
+    ) -> Callable[[FunctionSigContext], FunctionLike] | None:
+        if self._may_hold_register(fullname):
+            return signature_hook(calls.signature_of_register)
         return None
 
     def get_method_hook(self, fullname: str) -> Callable[[MethodContext], Type] | None:
@@ -46,10 +59,17 @@ class TorchbayPlugin(Plugin):
         self, fullname: str
     ) -> Callable[[MethodSigContext], FunctionLike] | None:
         if self._registry_class(fullname, "register"):
-            return signature_hook(calls.signature_for_unpacked_dicts)
+            return signature_hook(calls.signature_of_register)
         if _owner(self._registry_class(fullname, "create"), "create") == names.REGISTRY:
             return signature_hook(creation.signature_of_create)
         return None
+
+    def _may_hold_register(self, fullname: str) -> bool:
+        # A local variable cannot be looked up, so its hook has to see what it holds.
+        node = self._node(fullname)
+        return "." not in fullname or bool(
+            isinstance(node, Var) and RegisterMethod.of_type(node.type)
+        )
 
     def _registry_class(self, fullname: str, method: str) -> TypeInfo | None:
         """mypy names a method after the receiver's class, which may be any subclass."""

@@ -6,13 +6,14 @@ This uses only mypy's published plugin interface, which the checks themselves mu
 from collections.abc import Callable
 from typing import TypeVar
 
-from mypy.plugin import FunctionContext, MethodContext, MethodSigContext
+from mypy.plugin import FunctionContext, FunctionSigContext, MethodContext, MethodSigContext
 from mypy.types import FunctionLike, Type
 from mypy.version import __version__
 
 from torchbay.core.messages import describe_error
 
 C = TypeVar("C", FunctionContext, MethodContext)
+S = TypeVar("S", FunctionSigContext, MethodSigContext)
 
 
 def unsupported(error: Exception) -> str:
@@ -35,10 +36,8 @@ def call_hook(check: Callable[[C], None]) -> Callable[[C], Type]:
     return hook
 
 
-def signature_hook(
-    change: Callable[[MethodSigContext], FunctionLike],
-) -> Callable[[MethodSigContext], FunctionLike]:
-    def hook(ctx: MethodSigContext) -> FunctionLike:
+def signature_hook(change: Callable[[S], FunctionLike]) -> Callable[[S], FunctionLike]:
+    def hook(ctx: S) -> FunctionLike:
         try:
             return change(ctx)
         except Exception as error:  # noqa: BLE001 - reported, where mypy would crash
@@ -48,6 +47,8 @@ def signature_hook(
     return hook
 
 
-def _report(ctx: FunctionContext | MethodContext | MethodSigContext, error: Exception) -> None:
+def _report(
+    ctx: FunctionContext | FunctionSigContext | MethodContext | MethodSigContext, error: Exception
+) -> None:
     # A note, because the user's code is not at fault.
     ctx.api.msg.note(f"{unsupported(error)} This call is not fully checked.", ctx.context)

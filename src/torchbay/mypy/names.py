@@ -5,9 +5,18 @@ SPEC = "torchbay.core.spec.Spec"
 REQUIRED = "torchbay.core.signatures.REQUIRED"
 OPTIONAL_FOR = "torchbay.core.contract.optional_for"
 
-REGISTRAR = "torchbay.core.registry.Registrar"
-ACCELERATOR_REGISTRAR = "torchbay.accelerators.accelerator_registry.AcceleratorRegistrar"
-REGISTRAR_CALLS = (f"{REGISTRAR}.__call__", f"{ACCELERATOR_REGISTRAR}.__call__")
+_ACCELERATORS = "torchbay.accelerators.accelerator_registry"
+#: The decorators whose own annotations refuse a factory that does not conform.
+NARROWED_REGISTRARS = (
+    f"{_ACCELERATORS}.AcceleratorRegistrar",
+    f"{_ACCELERATORS}.BareAcceleratorRegistrar",
+)
+REGISTRARS = (
+    "torchbay.core.registry.Registrar",
+    "torchbay.core.registry.BareRegistrar",
+    *NARROWED_REGISTRARS,
+)
+REGISTRAR_CALLS = tuple(f"{each}.__call__" for each in REGISTRARS)
 ACCELERATOR = "torchbay.protocols.Accelerator"
 SUPPORTS_SETUP = "torchbay.protocols.SupportsSetup"
 

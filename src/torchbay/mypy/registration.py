@@ -69,11 +69,8 @@ class RegisterMethod:
     def of_registrar(cls, registrar: Type) -> RegisterMethod | None:
         instance = get_proper_type(registrar)
         name = instance.type.fullname if isinstance(instance, Instance) else None
-        if isinstance(instance, Instance) and name in (
-            names.REGISTRAR,
-            names.ACCELERATOR_REGISTRAR,
-        ):
-            return cls(instance.args[0], frozenset(), name == names.ACCELERATOR_REGISTRAR)
+        if isinstance(instance, Instance) and name in names.REGISTRARS:
+            return cls(instance.args[0], frozenset(), name in names.NARROWED_REGISTRARS)
         return None
 
 

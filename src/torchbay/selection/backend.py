@@ -10,7 +10,8 @@ import attrs
 
 from torchbay.core.messages import describe_error, short_repr
 from torchbay.core.registry import Registry
-from torchbay.core.spec import Spec
+from torchbay.core.secrets import HIDDEN, safe_repr, secrets_in, without
+from torchbay.core.spec import Spec, secrets_of
 from torchbay.errors import ContractError, MisconfigurationException, TorchbayError
 from torchbay.protocols import Accelerator, Devices
 
@@ -63,7 +64,7 @@ class Backend:
     """An `Accelerator` instance, with its name and its hooks."""
 
     name: str
-    accelerator: Accelerator
+    accelerator: Accelerator = attrs.field(repr=safe_repr)
     hooks: Hooks = attrs.field(init=False, eq=False, repr=False)
 
     @hooks.default
@@ -76,11 +77,12 @@ class Backend:
             return cls(name, registry.get(name))
         except TorchbayError:
             raise
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - raised again, with the backend's name
+            spec = registry[name].spec
+            said = without(secrets_of(spec), describe_error(error))
             raise MisconfigurationException(
-                f"The backend {name!r} failed to build from "
-                f"{short_repr(registry[name].spec)}: {describe_error(error)}"
-            ) from error
+                f"The backend {name!r} failed to build from {short_repr(spec)}: {said}"
+            ) from _unless_it_leaks(error, said)
 
     @classmethod
     def of_spec(cls, spec: Spec[Accelerator]) -> Backend:
@@ -97,12 +99,13 @@ class Backend:
         """Call one of the backend's methods."""
         try:
             return bound(*args)
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - raised again, with the backend's name
             call = f"{method}({', '.join(map(repr, args))})"
-            said = error if isinstance(error, TorchbayError) else describe_error(error)
+            text = str(error) if isinstance(error, TorchbayError) else describe_error(error)
+            said = without(secrets_in(self.accelerator), text)
             raise MisconfigurationException(
                 f"The backend {self.name!r} failed in {call}: {said}"
-            ) from error
+            ) from _unless_it_leaks(error, said)
 
     def why_unavailable(self) -> str | None:
         """The reason, or ``None`` if the hardware is there."""
@@ -112,7 +115,8 @@ class Backend:
         if available:
             return None
         explain = self.hooks.unavailable_reason
-        return (explain and self.ask("unavailable_reason", explain)) or "is_available() is false"
+        reason = (explain and self.ask("unavailable_reason", explain)) or "is_available() is false"
+        return without(secrets_in(self.accelerator), str(reason))
 
     def priority(self) -> int | None:
         """Its priority for ``accelerator="auto"``, or ``None`` if it takes no part."""
@@ -152,3 +156,8 @@ class Backend:
             f"The backend {self.name!r} returned {short_repr(answer)} from {call}, but that must "
             f"be {wanted}. Fix the backend, and test it with `torchbay check`."
         )
+
+
+def _unless_it_leaks(error: Exception, said: str) -> Exception | None:
+    """The cause to chain. A traceback would print its message, secrets and all."""
+    return None if HIDDEN in said else error

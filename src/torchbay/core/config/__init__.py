@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from torchbay.core.config.conversion import convert_init_params
-from torchbay.core.config.data import plain_data
+from torchbay.core.config.conversion import convert_config
+from torchbay.core.config.data import parsers_of, plain_data
 from torchbay.core.config.problems import InvalidValueError, problems_in
 from torchbay.core.messages import did_you_mean, listed, short_repr
 from torchbay.core.spec import Spec
@@ -36,8 +36,9 @@ def spec_from_config(config: object, spec_named: Callable[[str], Spec[T]]) -> Sp
     spec, params = spec_named(name), {}
     try:
         # YAML reads a key with nothing under it as None.
-        given = plain_data(config.get("init_params"))
-        params = convert_init_params(spec.factory, {} if given is None else given, spec.init_params)
+        given = config.get("init_params")
+        given = plain_data(given, parsers_of(config, given))
+        params = convert_config(spec.factory, {} if given is None else given, spec.init_params)
     except InvalidValueError as error:
         problems += [f"init_params{each.path}: {each.message}" for each in problems_in(error)]
     if problems:

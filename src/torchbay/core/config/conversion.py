@@ -5,11 +5,12 @@ for true, 2.5 for 2 and ``"abc"`` for three items, so stricter ones stand in fro
 """
 
 import collections
-import dataclasses
+import contextvars
 import enum
 import functools
 import inspect
 import os
+import re
 import types
 import typing
 from collections import abc
@@ -19,7 +20,6 @@ from inspect import Parameter
 from pathlib import Path
 from typing import Any, TypeAlias, get_args, get_origin
 
-import attrs
 import cattrs
 import typing_extensions
 from cattrs.cols import is_namedtuple, list_structure_factory, mapping_structure_factory
@@ -28,8 +28,10 @@ from cattrs.gen.typeddicts import make_dict_structure_fn
 from torchbay.core.config.annotations import base_that_takes, type_like, type_of
 from torchbay.core.config.data import as_dict, as_list
 from torchbay.core.config.problems import InvalidValueError, Problem, invalid, missing, problems_in
-from torchbay.core.config.scalars import to_choice, to_class
+from torchbay.core.config.records import changed, default_of, init_params_of, is_record, is_same
+from torchbay.core.config.scalars import of_unknown_type, to_choice, to_class
 from torchbay.core.messages import short_repr
+from torchbay.core.secrets import HIDDEN, is_secret_name, secrets_in, without
 from torchbay.core.signatures import REQUIRED, Parameters
 
 # Any: an annotation is whatever the typing module makes of it.
@@ -44,10 +46,30 @@ _COLLECTIONS: dict[object, Callable[[list[object]], object]] = {
     tuple: tuple,
 }
 _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping, collections.OrderedDict)
-_CONFIG_VALUES = (str, list, tuple, set, frozenset, dict)
+_CONFIG_VALUES = (str, abc.MutableSequence, tuple, set, frozenset, abc.Mapping)
+#: One number with a decimal comma, as 0,5 may be.
+_DECIMAL_COMMA = re.compile(r"\s*[+-]?\d+,\d+([eE][+-]?\d+)?\s*")
+#: Nobody writes the items of a list as in 0,001 or 1,000.
+_ZEROS_AFTER_COMMA = re.compile(r"(?<![\d.])(0|[1-9]\d*),0\d")
+
+#: What each union has made of each value of one config: the value, so that its id stays its own,
+#: and the result or the error. Each member of an outer union would otherwise convert it again.
+_unions: contextvars.ContextVar[dict[tuple[int, Hint], tuple[object, object]]] = (
+    contextvars.ContextVar("unions")
+)
 
 
-def convert_init_params(
+def convert_config(
+    factory: Callable[..., object], given: object, registered: Mapping[str, object]
+) -> dict[str, object]:
+    token = _unions.set({})
+    try:
+        return _convert_init_params(factory, given, registered)
+    finally:
+        _unions.reset(token)
+
+
+def _convert_init_params(
     factory: Callable[..., object], given: object, registered: Mapping[str, object]
 ) -> dict[str, object]:
     """The given values, converted. With those that are registered they must be complete."""
@@ -58,21 +80,33 @@ def convert_init_params(
         if not isinstance(name, str):
             problems += invalid(name, "must be the name of an init param, as text").problems
         elif unknown := parameters.unknown(name):
-            problems.append(Problem(unknown))
+            problems.append(Problem(unknown, rule=""))
         else:
             try:
                 converted[name] = _convert_param(factory, parameters, name, value, registered)
             except Exception as error:  # noqa: BLE001 - a nested class's own check may raise any
-                problems += problems_in(error, f".{name[:80]}")
+                found = problems_in(error, f".{name[:80]}")
+                problems += _without_secrets(found, value, parameters.is_secret(name))
     for each in parameters.named:
         used = [name for name in each.names if name in values]
         if len(used) > 1:
-            problems.append(Problem(f"it is given again as {used[1]!r}.", f".{used[0]}"))
+            problems.append(Problem(f"it is given again as {used[1]!r}.", f".{used[0]}", ""))
         elif not used and each.default is REQUIRED and not registered.keys() & each.names:
             problems += problems_in(missing(), f".{each.name}")
     if problems:
         raise InvalidValueError(*problems)
     return converted
+
+
+def _without_secrets(
+    problems: abc.Iterable[Problem], value: object, is_secret: bool
+) -> abc.Iterator[Problem]:
+    secrets = secrets_in(value)  # A class's own check may quote one of them.
+    for each in problems:
+        if each.rule and (is_secret or is_secret_name(each.path)):
+            yield Problem(f"{HIDDEN} {each.rule}.", each.path, rule="")
+        else:
+            yield Problem(without(secrets, each.message), each.path, each.rule)
 
 
 def _convert_param(
@@ -91,11 +125,35 @@ def _convert_param(
     is_passed_on = param is parameters.others and hint in (Parameter.empty, Any, object)
     if is_passed_on and (base := base_that_takes(factory, name)):
         return _convert_param(base, Parameters.of(base), name, value, registered)
-    if hint is Parameter.empty:
-        examples = (each for each in (registered.get(name), param.default) if each is not REQUIRED)
-        example = next((each for each in examples if each is not None), None)
-        hint = type_like(example) if isinstance(value, str) else Any
+    present = [registered[each] for each in (name, *param.names) if each in registered]
+    if hint is Parameter.empty or is_passed_on:
+        if not isinstance(value, str):
+            return value
+        for example in (*present, param.default):
+            if example is not None and example is not REQUIRED:
+                return _converter().structure(value, type_like(example))
+        return of_unknown_type(value)
+    if _is_mapping(value) and (records := _records_in(hint)):
+        record = present[0] if present else default_of(factory, param)
+        if meant := [each for each in records if isinstance(record, _class_of(each))]:
+            cls = meant[0] if type(record) is _class_of(meant[0]) else type(record)
+            # Keys that this record lacks may be meant for another member of a union.
+            unknown = Parameters.of(cls).unknown
+            if _is_record(hint) or not any(unknown(str(key)) for key in as_dict(value)):
+                return changed(record, _convert_init_params(cls, value, init_params_of(record)))
     return _converter().structure(value, hint)
+
+
+def _is_mapping(value: object) -> bool:
+    return isinstance(value, Mapping) or (isinstance(value, str) and value.lstrip()[:1] == "{")
+
+
+def _records_in(hint: Hint) -> list[Hint]:
+    if _is_alias(hint):
+        return _records_in(_aliased(hint))
+    if _is_union(hint):
+        return [each for member in get_args(hint) for each in _records_in(member)]
+    return [hint] if _is_record(hint) else []
 
 
 @functools.cache
@@ -156,13 +214,7 @@ def _is_typed_dict(hint: Hint) -> bool:
 
 
 def _is_record(hint: Hint) -> bool:
-    cls = _class_of(hint)
-    return inspect.isclass(cls) and (
-        attrs.has(cls)
-        or dataclasses.is_dataclass(cls)
-        or is_namedtuple(cls)
-        or hasattr(cls, "__pydantic_fields__")
-    )
+    return is_record(_class_of(hint))
 
 
 @functools.cache
@@ -182,6 +234,9 @@ def _to_mapping(value: object, hint: Hint) -> object:
     if len(converted) < len(given):
         raise invalid(value, "has two keys that are equal after conversion")
     cls = _class_of(hint)
+    pairs = (given, converted), (given.values(), converted.values())
+    if all(_does_as_it_is(value, cls, *each) for each in pairs):
+        return value
     return converted if inspect.isabstract(cls) else cls(converted)
 
 
@@ -189,14 +244,42 @@ def _to_collection(value: object, hint: Hint) -> object:
     cls, arguments = _class_of(hint), get_args(hint)
     if isinstance(value, cls) and not isinstance(value, _CONFIG_VALUES):
         return value  # An object from the program, such as a model's parameters.
+    is_bare_text = isinstance(value, str) and value.lstrip()[:1] not in "[("
+    if is_bare_text and _has_numbers(arguments) and _ZEROS_AFTER_COMMA.search(str(value)):
+        raise _ambiguous_comma(value)
     items = as_list(value)
     if cls is tuple and arguments and arguments[-1] is not ...:
-        return _to_fixed_tuple(items, arguments)
-    as_a_list: Hint = types.GenericAlias(list, arguments[0] if arguments else Any)
-    return _COLLECTIONS[cls](list_structure_factory(as_a_list, _converter())(items, as_a_list))
+        converted = _to_fixed_tuple(items, arguments)
+    else:
+        as_a_list: Hint = types.GenericAlias(list, arguments[0] if arguments else Any)
+        converted = list_structure_factory(as_a_list, _converter())(items, as_a_list)
+    return value if _does_as_it_is(value, cls, items, converted) else _COLLECTIONS[cls](converted)
 
 
-def _to_fixed_tuple(items: list[object], hints: tuple[Hint, ...]) -> object:
+def _does_as_it_is(
+    value: object, cls: type, items: abc.Iterable[object], converted: abc.Iterable[object]
+) -> bool:
+    """Whether it is a container of the program's, such as a Counter, with nothing to convert."""
+    is_plain = type(value) in (list, tuple, set, frozenset, dict) or isinstance(value, str)
+    return not is_plain and isinstance(value, cls) and all(map(is_same, items, converted))
+
+
+def _has_numbers(hints: tuple[Hint, ...]) -> bool:
+    return any(
+        each in (int, float, Decimal) or (_is_union(each) and _has_numbers(get_args(each)))
+        for each in hints
+    )
+
+
+def _ambiguous_comma(text: object) -> InvalidValueError:
+    return invalid(
+        text,
+        "may be one number or a list. Write a number with a point and no comma, or a list in "
+        "brackets, as in [0, 5]",
+    )
+
+
+def _to_fixed_tuple(items: list[object], hints: tuple[Hint, ...]) -> list[object]:
     if len(items) != len(hints):
         raise invalid(items, f"must have {len(hints)} item(s)")
     converted = []
@@ -208,27 +291,45 @@ def _to_fixed_tuple(items: list[object], hints: tuple[Hint, ...]) -> object:
             problems += problems_in(error, f"[{index}]")
     if problems:
         raise InvalidValueError(*problems)
-    return tuple(converted)
+    return converted
 
 
 def _to_record(value: object, hint: Hint) -> object:
     cls = _class_of(hint)
     if isinstance(value, cls):
         return value
-    if is_namedtuple(cls) and not isinstance(value, dict) and str(value).lstrip()[:1] != "{":
+    if is_namedtuple(cls) and not _is_mapping(value):
         items = as_list(value)
         if len(items) > len(cls._fields):
             raise invalid(items, f"must have at most {len(cls._fields)} item(s)")
         value = dict(zip(cls._fields, items, strict=False))
-    return cls(**convert_init_params(hint, value, {}))
+    return cls(**_convert_init_params(hint, value, {}))
 
 
 def _to_union(value: object, hint: Hint) -> object:
+    if not isinstance(value, Mapping | abc.MutableSequence | tuple) or not value:
+        return _to_member(value, hint)
+    known, key = _unions.get(), (id(value), hint)
+    if key not in known:
+        try:
+            known[key] = value, _to_member(value, hint)
+        except InvalidValueError as error:
+            known[key] = value, error
+    if isinstance(result := known[key][1], InvalidValueError):
+        raise InvalidValueError(*result.problems)
+    return result
+
+
+def _to_member(value: object, hint: Hint) -> object:
     members = sorted(get_args(hint), key=_precedence)
     if bool in members and isinstance(value, str) and value.strip().lower() in ("true", "false"):
         return to_class(value, bool)  # Even beside `str`, because the text "False" is truthy.
     if type(value) in members or Any in members:
         return value
+    has_list = any(_class_of(each) in _COLLECTIONS for each in members)
+    has_fraction = float in members or Decimal in members
+    if has_list and has_fraction and isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value):
+        raise _ambiguous_comma(value)
     fits: dict[Hint, object] = {}
     failures: list[list[Problem]] = []
     for member in members:
@@ -251,8 +352,9 @@ def _to_union(value: object, hint: Hint) -> object:
     if len(meant) == 1:
         raise InvalidValueError(*meant[0])
     reasons = dict.fromkeys(f"{each[0].path} {each[0].message}".strip() for each in meant)
-    message = f"{short_repr(value)} fits none of {_shown(get_args(hint))}: {' '.join(reasons)}"
-    raise InvalidValueError(Problem(message[:1000]))
+    rule = f"fits none of {_shown(get_args(hint))}"
+    message = f"{short_repr(value)} {rule}: {' '.join(reasons)}"
+    raise InvalidValueError(Problem(message[:1000], rule=rule))
 
 
 def _precedence(hint: Hint) -> tuple[int, str]:

@@ -1,16 +1,23 @@
 """The lists and mappings of a config: as a parser gives them, or written as text."""
 
 import json
-from collections.abc import Mapping, MutableSequence
+import sys
+from collections.abc import Collection, Mapping, MutableSequence
 
 from torchbay.core.config.problems import InvalidValueError, Problem, invalid
+from torchbay.core.messages import package_of
 
 DEEPEST = 32
 MOST_VALUES = 1_000_000
 
 
-def plain_data(config: object) -> object:
-    """A copy made of dicts, lists and tuples, whichever classes the parser used."""
+def parsers_of(*mappings: object) -> set[str]:
+    """The packages, such as tomlkit or omegaconf, whose classes a config's own mappings have."""
+    return {package_of(type(each)) for each in mappings} - sys.stdlib_module_names
+
+
+def plain_data(config: object, parsers: Collection[str] = ()) -> object:
+    """A copy with dicts and lists for the containers of those parsers. Others keep their class."""
     count = 0
 
     def copy(value: object, depth: int) -> object:
@@ -20,20 +27,24 @@ def plain_data(config: object) -> object:
         if depth > DEEPEST or count > MOST_VALUES:
             rule = f"at most {DEEPEST} levels of nesting and {MOST_VALUES:,} values"
             raise InvalidValueError(Problem(f"a config may have {rule}, and no cycles."))
+        plain: object
         if isinstance(value, Mapping):
-            return {key: copy(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, MutableSequence) and not isinstance(value, bytearray):
-            return [copy(item, depth + 1) for item in value]
-        if isinstance(value, tuple) and type(value) is tuple:
-            return tuple(copy(item, depth + 1) for item in value)
-        return value
+            plain = {key: copy(item, depth + 1) for key, item in value.items()}
+        elif isinstance(value, MutableSequence | tuple) and not isinstance(value, bytearray):
+            items = [copy(item, depth + 1) for item in value]
+            plain = tuple(items) if isinstance(value, tuple) else items
+        else:
+            return value
+        # Another container comes from the program, and was gone through only to be measured.
+        is_data = type(value) is type(plain) or package_of(type(value)) in parsers
+        return plain if is_data else value
 
     return copy(config, 0)
 
 
 def as_list(value: object) -> list[object]:
     """The items of a list, or of text such as ``[1, 2]``, ``(1, 2)`` or ``1,2``."""
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, MutableSequence | tuple | set | frozenset):
         return list(value)
     if not isinstance(value, str):
         raise invalid(value, "must be a list")
@@ -50,10 +61,10 @@ def as_list(value: object) -> list[object]:
 def as_dict(value: object) -> dict[object, object]:
     """A mapping, or one written in JSON."""
     parsed = _from_json(value) if isinstance(value, str) else value
-    if not isinstance(parsed, dict):
+    if not isinstance(parsed, Mapping):
         hint = '. As text, write it in JSON, as in {"size": 2}' if isinstance(value, str) else ""
         raise invalid(value, f"must be a mapping{hint}")
-    return parsed
+    return dict(parsed.items())
 
 
 def _from_json(text: str) -> object:

@@ -13,6 +13,8 @@ class Problem:
     message: str
     #: From the value that was being converted down to the wrong part, as in ``.sizes[2]``.
     path: str = ""
+    #: The message less the value, for where that is a secret; empty if it shows no value.
+    rule: str = "is not valid"
 
 
 class InvalidValueError(Exception):
@@ -24,13 +26,13 @@ class InvalidValueError(Exception):
 
 
 def invalid(value: object, rule: str) -> InvalidValueError:
-    return InvalidValueError(Problem(f"{short_repr(value)} {rule}."))
+    return InvalidValueError(Problem(f"{short_repr(value)} {rule}.", rule=rule))
 
 
 def problems_in(error: Exception, path: str = "") -> Iterator[Problem]:
     """Each problem in an error of ours, of cattrs, or of a class that was being built."""
     if isinstance(error, InvalidValueError):
-        yield from (Problem(each.message, path + each.path) for each in error.problems)
+        yield from (attrs.evolve(each, path=path + each.path) for each in error.problems)
     elif isinstance(error, IterableValidationError):
         items, others = error.group_exceptions()
         for each, item in items:
@@ -52,4 +54,4 @@ def problems_in(error: Exception, path: str = "") -> Iterator[Problem]:
 
 
 def missing() -> InvalidValueError:
-    return InvalidValueError(Problem("this is required, and has no default."))
+    return InvalidValueError(Problem("this is required, and has no default.", rule=""))

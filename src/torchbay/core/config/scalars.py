@@ -6,13 +6,14 @@ import enum
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
 from pathlib import Path, PurePath
 from typing import Any
 
-from torchbay.core.config.annotations import Undefined
 from torchbay.core.config.problems import InvalidValueError, Problem, invalid
+from torchbay.core.hints import Undefined
 from torchbay.core.messages import did_you_mean, qualified_name, short_repr
 
 _BOOLS = {
@@ -21,6 +22,7 @@ _BOOLS = {
 }
 _NONES = ("none", "null")
 _MOST_DIGITS = 1000
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?")
 #: All that a parser of TOML, YAML or JSON gives.
 _PARSED = (str, bytes, int, float, list, dict, datetime.date, datetime.time, type(None))
 
@@ -36,7 +38,7 @@ def to_class(value: object, cls: Any) -> object:
         if issubclass(cls, base):
             return cls(parse(value))
     if cls is os.PathLike or issubclass(cls, PurePath):
-        return (Path if cls is os.PathLike else cls)(_to_path(value))
+        return _to_path(value, Path if cls is os.PathLike else cls)
     if issubclass(cls, datetime.date | datetime.time) and isinstance(value, str):
         with contextlib.suppress(ValueError):
             return cls.fromisoformat(value.strip())
@@ -67,7 +69,24 @@ def to_choice(value: object, choices: Sequence[object], cls: type | None = None)
     ]
     guess = did_you_mean(value, (each for each, _ in spellings if type(each) is str))
     shown = ", ".join(map(short_repr, names))
-    raise InvalidValueError(Problem(f"{short_repr(value)} must be one of {shown}.{guess}"))
+    rule = f"must be one of {shown}"
+    if isinstance(value, bool) and any(str(each).lower() in _BOOLS for each, _ in spellings):
+        rule += ". In a file, put it in quotes, because YAML reads on, off, yes and no as bools"
+        guess = ""
+    raise InvalidValueError(Problem(f"{short_repr(value)} {rule}.{guess}", rule=rule))
+
+
+def of_unknown_type(text: str) -> str:
+    """Text stays text, unless it may as well be a number or a bool from a command line."""
+    word = text.strip().lower()
+    if word in ("true", "false") or _NUMBER.fullmatch(word):
+        raise invalid(
+            text,
+            "may be meant as text, a number or a bool, and this init param has no type to tell. "
+            "Annotate it, or register a value of the right type. In a file, a number or a bool "
+            "can also go without quotes, as in 0.001",
+        )
+    return text
 
 
 def _to_none(value: object) -> object:
@@ -128,10 +147,12 @@ def _to_str(value: object) -> str:
     return value.value if isinstance(value, enum.Enum) else value
 
 
-def _to_path(value: object) -> str | os.PathLike[str]:
+def _to_path(value: object, cls: type[PurePath]) -> PurePath:
     if not isinstance(value, str | os.PathLike) or value == "":
         raise invalid(value, "must be a path, as text that is not empty")
-    return value
+    # A pure path may be another machine's. Path.expanduser would refuse a name such as ~backup.
+    is_local_text = isinstance(value, str) and issubclass(cls, Path)
+    return cls(os.path.expanduser(value) if is_local_text else value)  # noqa: PTH111
 
 
 def _as_it_is(value: object, cls: type) -> object:
