@@ -77,6 +77,8 @@ def caught_in(case, registries):
         for said in complaints(node, module, registries):
             own = lines_of(node) & marked - methods.keys()
             named = {line for line, names in methods.items() if all(n in said for n in names)}
+            if isinstance(node, ast.ClassDef):  # A method that was left out is not the mistake.
+                named &= {each.lineno for each in node.body}
             assert own | named or isinstance(node, ast.ClassDef), f"{case.name}: {said}"
             yield from ((f"{case.stem}.py", line) for line in own | named)
 

@@ -159,7 +159,8 @@ def _records_in(hint: Hint) -> list[Hint]:
 @functools.cache
 def _converter() -> cattrs.Converter:
     converter = cattrs.Converter(forbid_extra_keys=True)
-    for cls in (str, bytes, int, float, Decimal, Path):  # cattrs looks these up before any test.
+    # cattrs looks these up before any test.
+    for cls in (str, bytes, int, float, Decimal, Path, enum.Enum):
         converter.register_structure_hook(cls, to_class)
     hooks: dict[Callable[[Hint], bool], Callable[[Any, Hint], object]] = {
         # A later test goes before an earlier one.
