@@ -103,7 +103,8 @@ def _unfit_batch(checker: TypeChecker, loader: Expression, taken: Type) -> Type 
     typ = get_proper_type(_infer(checker, loader))
     source = typ.ret_type if isinstance(typ, CallableType) else typ  # A function of the Worker.
     for each in instances_in(source):
-        if not each.type.has_base("typing.Iterable"):
+        # A mapping holds named loaders.
+        if not each.type.has_base("typing.Iterable") or each.type.has_base("typing.Mapping"):
             continue
         batch = map_instance_to_supertype(each, iterable.type).args[0]
         if not (is_subtype(batch, taken) or _may_be_the_same(batch, taken)):

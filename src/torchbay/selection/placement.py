@@ -11,6 +11,7 @@ from torchbay import accelerators
 from torchbay.core.contract import Contract
 from torchbay.core.messages import listed, short_repr
 from torchbay.core.registry import Registry
+from torchbay.core.secrets import safe_repr
 from torchbay.core.spec import Spec
 from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.protocols import Accelerator
@@ -32,7 +33,7 @@ class Placement:
     #: The backend's registered name. For an instance or a `Spec`, its class's or factory's.
     name: str
     #: The backend.
-    accelerator: Accelerator
+    accelerator: Accelerator = attrs.field(repr=safe_repr)
     #: What its ``get_parallel_devices`` returned, as a list.
     parallel_devices: list[object]
 

@@ -1,3 +1,4 @@
+import torchbay.integrations.deepspeed  # noqa: F401 - mypy 1.15's daemon drops a parent package
 from torchbay.data.loader import LoaderHooks
 from torchbay.distributed.collectives import Collectives
 from torchbay.distributed.groups import Group
