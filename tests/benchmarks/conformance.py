@@ -1,15 +1,19 @@
-"""A whole `torchbay check` of the simulated device, against the time that it may take."""
+"""`torchbay check` of the simulated device, whole and quick, against the time allowed."""
 
 from tests.benchmarks.ratios import ratios, timed
 from tests.support.processes import python
 
-BUDGET_SECONDS, ROUNDS = 90, 3
+ROUNDS = 3
+COMMAND = ("-m", "torchbay", "check", "sim", "--import", "tests.support.sim")
+#: The options of each run, and its budget in seconds.
+RUNS = {"Conformance kit": ([], 90), "Quick conformance kit": (["--quick"], 15)}
 
 
 def measure():
-    check = timed(python, "-m", "torchbay", "check", "sim", "--import", "tests.support.sim")
-    figures = {
-        "the budget": [BUDGET_SECONDS] * ROUNDS,
-        "torchbay check": [check() for _ in range(ROUNDS)],
-    }
-    yield from ratios("Conformance kit, simulated device", figures, "s")
+    for name, (options, budget) in RUNS.items():
+        check = timed(python, *COMMAND, *options)
+        figures = {
+            "the budget": [budget] * ROUNDS,
+            " ".join(["torchbay check", *options]): [check() for _ in range(ROUNDS)],
+        }
+        yield from ratios(f"{name}, simulated device", figures, "s")

@@ -37,6 +37,7 @@ def test_the_demo_on_two_devices():
         (["demo", "--accelerator", "sotta"], "Did you mean 'sota'"),
         (["check", "cpuu"], "Did you mean 'cpu'"),
         (["check", "cpu", "--import", "nowhere"], "No module named 'nowhere'"),
+        (["check", "cpu", "--html", "nowhere/report.html"], "cannot be written"),
         (["check", "cpu", "--tolerance", "nan"], "tolerance=nan"),
     ],
 )
@@ -88,7 +89,8 @@ def test_check_exits_by_its_verdict(tmp_path, monkeypatch, capsys):
     assert main(["check", "good", "--import", "my_chip", "--json", "--only", "stats"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["passed"], report["results"][0]["status"]) == (True, "passed")
-    assert main(["check", "bad", "--only", "stats"]) == 1
+    assert main(["check", "bad", "--only", "stats", "--html", "bad.html"]) == 1
+    assert "bad fails" in (tmp_path / "bad.html").read_text("utf-8")
     assert "'[/x]': None. Return a mapping" in capsys.readouterr().out
     assert main(["check", "ipu"]) == 1
     assert "ipu was not checked" in capsys.readouterr().out

@@ -1,5 +1,6 @@
 """`compare_with_cpu` around a user's own code."""
 
+import contextlib
 import inspect
 import math
 
@@ -35,6 +36,13 @@ def observe(folder):
         made = torch.tensor([1.0, 2.0], requires_grad=True)
         (made * torch.tensor([3.0, 4.0], device="sim:0")).sum().backward()
         seen["made"] = str(made.device), made.grad.sum().item()
+
+    def draws(context):
+        torch.manual_seed(1)
+        with context:
+            return torch.cat([torch.rand(3, device="sim"), torch.randn_like(batch[0])]).cpu()
+
+    seen["draws"] = draws(compare_with_cpu()), draws(contextlib.nullcontext())
 
     bugs.plant("layer norm ignores eps", "silu's gradient is off", "topk is missing in float16")
     with compare_with_cpu() as seen["buggy"]:
@@ -144,8 +152,23 @@ def test_kernels_that_only_the_caller_has_are_checked_there(seen):
     assert "a new process lacks its kernel for" in seen["report"].notes[-1]
 
 
-def test_comparing_nothing_is_warned_of():
-    with pytest.warns(UserWarning, match="compared nothing"), compare_with_cpu():
+@pytest.mark.slow
+def test_wrong_missing_and_fallback_operators_come_with_the_users_lines(seen):
+    buggy, forward = seen["buggy"], f"{__file__}:{seen['line']}"
+    assert list(buggy.wrong) == ["aten.native_layer_norm.default", "aten.silu_backward.default"]
+    assert buggy.wrong["aten.native_layer_norm.default"] == [forward]
+    assert buggy.missing == {"aten.topk.default": [f"{__file__}:{seen['line'] + 2}"]}
+    assert buggy.fallbacks["aten.addmm.default"] == [forward]
+    assert "aten.native_layer_norm.default" in buggy.native - buggy.fallbacks.keys()
+
+
+@pytest.mark.slow
+def test_comparing_changes_no_random_number(seen):
+    assert torch.equal(*seen["draws"])
+
+
+def test_comparing_nothing_is_an_error():
+    with pytest.raises(MisconfigurationException, match="compared nothing"), compare_with_cpu():
         torch.ones(2).sum()
 
 

@@ -80,6 +80,10 @@ def test_the_variants_are_what_they_say():
 
     assert dict(zip(VARIANTS, map(laid_out, VARIANTS), strict=True)) == {
         "plain": [5, 7, 7, 1, 0],
+        "single": [1, 7, 7, 1, 0],
+        "second_device": [5, 7, 7, 1, 0],
+        "channels_last": [5, 7, 1, 5, 0],
+        "mixed": [5, 7, 1, 5, 0],
         "strided": [5, 7, 2, 10, 0],
         "offset": [5, 7, 7, 1, 3],
         "broadcast": [5, 7, 0, 1, 0],

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import warnings
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from tests.support.backends import Host, Recording, registry_with
 from torchbay import MisconfigurationException, Spec, UnknownNameError
 from torchbay.testing import check_accelerator, conformance_tests
-from torchbay.testing.report import Fault, Outcome
+from torchbay.testing.checks.outcomes import Fault, Outcome
 from torchbay.testing.running.execution import Executor
 
 
@@ -179,6 +180,36 @@ def test_what_a_backend_does_not_claim_is_skipped_with_a_reason():
     assert "no time limit: the backend does not pickle" in str(report)
 
 
+def test_one_device_too_many_is_one_failure_and_starts_no_process():
+    backend = chip(Host, get_parallel_devices=lambda self, devices: ["cpu"] * (len(devices) + 1))
+    report = check_accelerator(backend)
+    assert statuses(report, "failed") == ["device_count"]
+    assert statuses(report, "passed") == ["protocol", "availability"]
+
+
+def test_one_error_fails_one_check():
+    backend = with_kernel(nn.functional.embedding, lambda *args, **kwargs: {}["driver"])
+    report = check_accelerator(backend, only="embedding,forward,backward")
+    (failure,) = [each for each in report.results if each.status == "failed"]
+    assert (failure.name, failure.kind) == ("embedding", "crash")
+    assert failure.blocks == ("forward", "backward")
+
+
+@pytest.mark.filterwarnings("always:old firmware")
+def test_a_repeated_warning_is_one_note(recwarn):
+    backend = chip(setup_environment=lambda *_: warnings.warn("old firmware", stacklevel=1))
+    assert str(check_accelerator(backend, only="neg,abs")).count("old firmware") == 1
+    assert not recwarn.list
+
+
+def test_a_quick_run_has_one_model_and_says_what_it_left_out():
+    report = check_accelerator(chip(), only="models,neg", quick=True)
+    neg, model = report.results[-2:]
+    assert (neg.name, model.name) == ("neg", "transformer")
+    assert [(each.dtype, each.variant) for each in neg.cells] == [("float32", "plain")]
+    assert "This quick run left out half types" in str(report).splitlines()[0]
+
+
 def test_absent_hardware_is_never_a_pass():
     absent = chip(is_available=lambda self: False, unavailable_reason=lambda self: "no card")
     report = check_accelerator(absent)
@@ -222,7 +253,7 @@ def test_only_takes_groups_and_checks_and_adds_what_they_need():
     report = check_accelerator(chip(), only=["contract", " neg, abs"])
     names = [each.name for each in report.results]
     assert names[-5:] == ["teardown", "placement", "strided_copies", "neg", "abs"]
-    assert report.notes[0].startswith("Only 13 of the")
+    assert report.notes[0].startswith("Only 14 of the")
 
 
 @pytest.mark.parametrize(
@@ -233,6 +264,7 @@ def test_only_takes_groups_and_checks_and_adds_what_they_need():
         ({"only": 3}, "names no check"),
         ({"only": "opinfo.add"}, "only in a full run"),
         ({"timeout": 0}, "timeout=0"),
+        ({"full": True, "quick": True}, "both quick and full"),
         ({"full": "no"}, "full='no'"),
         ({"expected_failures": "nowhere.txt"}, "FileNotFoundError"),
         ({"expected_failures": ["stats"]}, "Give a UTF-8 text file"),

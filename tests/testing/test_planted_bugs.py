@@ -1,10 +1,12 @@
 """The kit on the simulated device: clean, and with bugs planted in it."""
 
 import json
+from functools import partial
 
 import pytest
 
 from tests.support.processes import python
+from tests.testing.forks import check_here, in_forks, with_status
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +46,15 @@ NAMED = {
     "parts are swapped": ("reduce_scatter", "reduce_scatter(SUM)"),
     "scatter crashes": ("scatter_from_root", "SIGSEGV"),
     "set_device does nothing": ("distinct_cards", "its current device is 0"),
+    "scales are ignored": ("upsample_bilinear2d", "aten.upsample_bilinear2d.default"),
+    "amin reduces one dimension": ("min", "aten.amin.default"),
+    "host scalars are zero": ("maximum", "aten.maximum.default(float32[5, 7], float32[])"),
+    "log1p stays on the host": ("log1p", "the result is on cpu, not on sim:0"),
+    "expm1 goes to card 0": ("expm1", "the result is on sim:0, not on sim:1"),
+    "diagonal copies": ("view_writes", "whole.diagonal(1).fill_(2)"),
+    "resize loses values": ("resize", "resize_(3 * N)"),
+    "a strided out is not written": ("tanh", "aten.tanh.out"),
+    "conjugation is dropped": ("conjugates", "x.conj().cpu()"),
     "state is not restored": ("random_state", "the draws were not repeated"),
 }
 
@@ -59,17 +70,66 @@ def results(finished, status):
     return {each["name"]: each for each in found if each["status"] == status}
 
 
+#: Bugs that others would hide, or that would hide others, in groups that do not.
+FURTHER = {
+    "runtime": {
+        "casts truncate": ("casts", "float32 to bfloat16"),
+        "copies leak": ("memory", "grew by"),
+        "rand is stuck": ("random_sequence", "repeats its earlier numbers"),
+        "lstm forgets": ("lstm_cell", "torch.lstm_cell("),
+    },
+    "layouts": {
+        "channels_last is misread": ("batch_norm", "strides (84, 1, 12, 4)"),
+        "pooling ignores its divisor": ("avg_pool2d", "aten.avg_pool2d.default"),
+        "a masked row is NaN": ("attention", "is nan"),
+        "draws come from the host": ("random_state", "draws from the CPU's generator"),
+        "an empty sin fails later": ("sin", "with empty float32 inputs"),
+    },
+    "shared memory and messages": {
+        "ranks share a card": ("distinct_cards", "the ranks share a device"),
+        "clone gives a view": ("clone", "original.clone().zero_()"),
+        "only one chunk is reduced": ("all_reduce", "all_reduce(SUM) of 25 MiB"),
+        "float32 is sent as half": ("reduce_scatter", "float32 result of reduce_scatter(SUM)"),
+    },
+}
+PRODUCTS = "mm,addmm,bmm,convolution,attention,lstm_cell,optimizer,cnn,transformer"
+CASES = {
+    **{
+        group: partial(check_here, *bugs, only=[check for check, _ in bugs.values()])
+        for group, bugs in FURTHER.items()
+    },
+    "copies": partial(check_here, "copies ignore strides", only="operators,models"),
+    "false claim": partial(check_here, only="strategies", strategies="single+ddp+fsdp"),
+    "fused": partial(check_here, "fused attention is wrong", only="attention,transformer"),
+    "gpu": partial(
+        check_here, "attention is fused", "no bfloat16 unscale", only="attention,loss_scaling"
+    ),
+    "tpu": partial(check_here, "products in bf16", only=PRODUCTS),
+}
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    return in_forks(CASES, tmp_path_factory.mktemp("bugs"))
+
+
 def test_the_clean_device_conforms():
     finished = python("-m", "torchbay", "check", "sim", "--import", "tests.support.sim", "--json")
-    skipped = results(finished, "skipped")
+    passed, skipped = results(finished, "passed"), results(finished, "skipped")
     absent = ["pinned_memory", "streams", "generator", "accelerator.synchronize"]
     assert list(skipped) == [*absent, "accelerator.memory_allocated", "strategies"]
     assert skipped["streams"]["detail"].startswith("not supported, so FSDP cannot run")
-    (note,) = json.loads(finished.stdout)["notes"]
-    assert (
-        "first sim device were compared with the CPU, with samples in bfloat16, float16, float32"
-        in note
-    )
+    assert "the distributed backend 'simgloo'" in passed["process_group"]["detail"]
+    found = json.loads(finished.stdout)
+    (note,) = found["notes"]
+    assert note.endswith("compared with the CPU, with samples in bfloat16, float16, float32.")
+    assert found["readiness"]["Transformers"] == []
+    assert found["readiness"]["fsdp"] == ["Stream", "Event", "stream", "current_stream"]
+    routes = [passed[each]["fallback"] for each in ("mm", "randint", "convolution", "copies")]
+    assert routes == [True, True, False, None]
+    timed = [each for each in passed.values() if each["cells"]]
+    assert len(timed) > 100
+    assert all(each["seconds"] and each["device_seconds"] and each["cpu_seconds"] for each in timed)
 
 
 def test_each_of_many_bugs_at_once_is_named_by_its_own_check_and_by_no_other():
@@ -80,68 +140,72 @@ def test_each_of_many_bugs_at_once_is_named_by_its_own_check_and_by_no_other():
     for check, said in NAMED.values():
         assert said in failed[check]["detail"]
     assert "(see layer_norm)" in results(finished, "skipped")["forward"]["detail"]
+    assert {"forward", "transformer"} <= {*failed["layer_norm"]["blocks"]}
+
+    kinds = {"gelu": "wrong", "mm": "wrong", "topk": "missing", "scatter_from_root": "crash"}
+    kinds |= dict.fromkeys(["sigmoid", "sqrt", "erf", "cumsum", "relu"], "edge")
+    assert {name: failed[name]["kind"] for name in kinds} == kinds
+    assert [name for name in [*kinds, "silu"] if "tolerance" in failed[name]["remedy"]] == [
+        "gelu",
+        "silu",
+    ]
+    assert {cell["variant"] for cell in failed["cumsum"]["cells"] if not cell["passed"]} == {
+        "empty"
+    }
 
     shown = python("-c", failed["mm"]["reproduction"]).stdout
     assert shown.splitlines()[0] in failed["mm"]["detail"]
 
 
-def test_bugs_that_others_would_hide_and_a_false_claim():
-    claims = ["--param", "strategies=single+ddp+fsdp"]
-    only = "casts,memory,random_sequence,lstm_cell,strategies"
-    finished = command(
-        ["casts truncate", "copies leak", "rand is stuck", "lstm forgets"],
-        *claims,
-        "--only",
-        only,
-        "--json",
-    )
-    failed = {name: each["detail"] for name, each in results(finished, "failed").items()}
-    assert list(failed) == ["casts", "random_sequence", "memory", "lstm_cell", "strategies"]
-    assert "float32 to bfloat16" in failed["casts"]
-    assert "it claims fsdp" in failed["strategies"]
+@pytest.mark.parametrize("group", FURTHER)
+def test_further_bugs_are_named(report, group):
+    failed = with_status(report(group), "failed")
+    assert failed.keys() == {check for check, _ in FURTHER[group].values()}
+    for check, said in FURTHER[group].values():
+        assert said in failed[check].detail
 
 
-def test_bugs_that_show_only_in_shared_memory_or_in_large_or_exact_messages():
-    named = {
-        "ranks share a card": ("distinct_cards", "the ranks share a device"),
-        "clone gives a view": ("clone", "original.clone().zero_()"),
-        "only one chunk is reduced": ("all_reduce", "all_reduce(SUM) of 25 MiB"),
-        "float32 is sent as half": ("reduce_scatter", "float32 result of reduce_scatter(SUM)"),
-    }
-    only = ",".join(check for check, _ in named.values())
-    failed = results(command(named, "--only", only, "--json"), "failed")
-    for check, said in named.values():
-        assert said in failed[check]["detail"]
+def test_a_false_claim_fails(report):
+    assert "it claims fsdp" in with_status(report("false claim"), "failed")["strategies"].detail
 
 
-def test_nothing_is_judged_through_wrong_copies():
-    finished = command(["copies ignore strides"], "--only", "operators,models", "--json")
-    assert list(results(finished, "failed")) == ["strided_copies"]
-    assert list(results(finished, "passed")) == ["protocol", "availability", "placement"]
+def test_nothing_is_judged_through_wrong_copies(report):
+    assert list(with_status(report("copies"), "failed")) == ["strided_copies"]
+    gates = ["protocol", "availability", "device_count", "placement"]
+    assert list(with_status(report("copies"), "passed")) == gates
 
 
-def test_a_crash_or_a_hang_fails_one_check_and_the_rest_go_on(tmp_path):
+def test_a_wrong_kernel_that_the_cpu_lacks_fails_one_check(report):
+    (attention,) = with_status(report("fused"), "failed").values()
+    assert "it ran sim.fused.default" in attention.detail
+    assert attention.blocks == ("transformer",)
+
+
+def test_what_a_healthy_gpu_does_is_no_failure(report):
+    assert {"attention", "loss_scaling"} <= with_status(report("gpu"), "passed").keys()
+
+
+def test_products_in_bfloat16_are_no_failure_and_are_noted(report):
+    assert report("tpu").passed, str(report("tpu"))
+    assert "multiplies float32 in bfloat16" in str(report("tpu"))
+
+
+def test_a_crash_a_hang_or_a_ruined_device_fails_one_check_and_the_rest_go_on(tmp_path):
     (tmp_path / "known.txt").write_text("sum  # known\nneg\nforward\n")
-    options = ["--timeout", "15", "--expected-failures", tmp_path / "known.txt"]
-    only = ["--only", "mul,neg,cos,sum,tanh,relu,forward"]
-    finished = command(["tanh crashes", "sum exits", "cos hangs"], *options, *only)
-    rows = dict(
-        line.split(maxsplit=1) for line in finished.stdout.partition("\n\n")[0].splitlines()
-    )
-    assert rows["sum"].startswith("expected  the process exited with status 3 in aten.sum.")
-    assert "exceeded the time limit of 15 s in aten.cos.default" in rows["cos"]
-    assert "was killed by SIGSEGV in aten.tanh.default, during x(B, N).tanh()" in rows["tanh"]
-    assert "(see tanh)" in rows["forward"]
-    assert "buggy fails: 6 passed, 2 failed, 1 failed as expected, 2 skipped" in finished.stdout
-    assert "may hide further faults: mul, forward." in finished.stdout
-    assert "no longer fail: neg." in finished.stdout
-
-
-def test_products_in_bfloat16_are_no_failure_and_are_noted():
-    only = "mm,addmm,bmm,convolution,attention,lstm_cell,models"
-    finished = command(["products in bf16"], "--only", only)
-    assert finished.returncode == 0, finished.stdout
-    assert "multiplies float32 in bfloat16" in finished.stdout
+    options = ["--timeout", "8", "--expected-failures", tmp_path / "known.txt", "--quick"]
+    bugs = ["tanh crashes", "sum exits", "cos hangs", "erf ruins the device"]
+    shown = command(
+        bugs, *options, "--only", "mul,neg,cos,erf,isfinite,sum,tanh,relu,forward"
+    ).stdout
+    assert "sum failed as expected: the process exited with status 3 in aten.sum." in shown
+    assert "cos failed: the process exceeded the time limit of 8 s in aten.cos.default" in shown
+    assert "was killed by SIGSEGV in aten.tanh.default, during x(B, N).tanh()" in shown
+    assert "erf failed: aten.erf.default(float32[5, 7]) raised RuntimeError: misaligned" in shown
+    assert "(see tanh)" in shown
+    assert "tolerance" not in shown
+    assert shown.startswith("buggy fails: 8 passed, 3 failed, 1 failed as expected, 2 skipped")
+    assert "may hide further faults: mul, forward." in shown
+    assert "no longer fail: neg." in shown
 
 
 def test_the_full_run_adds_opinfos():

@@ -1,22 +1,17 @@
 """``torchbay check``. Its heavy imports are inside functions, because ``--help`` loads it."""
 
-from __future__ import annotations
-
 import argparse
-import collections
 import contextlib
 import json
 import sys
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, TextIO
+from pathlib import Path
 
 import attrs
 
 from torchbay import accelerators
-
-if TYPE_CHECKING:
-    from torchbay.testing import CheckResult, Report
+from torchbay.core.messages import describe_error
+from torchbay.errors import MisconfigurationException
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a file of checks that may fail, with one name on each line and # for comments",
     )
+    parser.add_argument(
+        "--quick", action="store_true", help="run only plain float32 samples and one model"
+    )
+    parser.add_argument(
+        "--html", type=Path, metavar="FILE", help="also write the report as one web page"
+    )
     parser.add_argument("--full", action="store_true", help="also run torch's OpInfo samples")
     parser.add_argument(
         "--tolerance",
@@ -50,6 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from torchbay.testing.report import label
+    from torchbay.testing.report.page import page
     from torchbay.testing.running.options import Options
     from torchbay.testing.running.session import Session
     from torchbay.testing.running.target import Target
@@ -60,25 +63,43 @@ def run(options: argparse.Namespace) -> int:
         timeout=options.timeout,
         expected_failures=options.expected_failures,
         full=options.full,
+        quick=options.quick,
     )
-    rows, width = sys.stderr if options.json else sys.stdout, max(map(len, chosen.checks))
+    if options.html:
+        _require_writable(options.html)
+    width = max(map(len, chosen.checks))
     with contextlib.redirect_stdout(sys.stderr):  # A chatty SDK must not spoil the report.
         target = Target.of(options.backend, accelerators.registry, options.modules)
         session = Session(attrs.evolve(target, name=options.name), chosen)
-        with _progress(chosen.checks, rows) as show:
+        with _progress(chosen.checks) as show:
             for result in session:
-                show(f"{result.name:{width}}  {_status(result):8}  {_first_line(result)}")
+                show(f"{result.name:{width}}  {label(result)}", result.status == "failed")
     report = session.report()
-    if options.json:
-        print(json.dumps({"passed": report.passed, **attrs.asdict(report)}, indent=2))
-    else:
-        _print_summary(report)
+    as_json = {"passed": report.passed, **attrs.asdict(report)}
+    try:
+        if options.html:
+            options.html.write_text(page(report), "utf-8", errors="backslashreplace")
+    finally:
+        print(json.dumps(as_json, indent=2) if options.json else report)
     return 0 if report.passed else 1
 
 
+def _require_writable(path: Path) -> None:
+    try:
+        is_new = not path.exists()
+        path.open("a").close()
+        if is_new:
+            path.unlink()
+    except OSError as error:
+        raise MisconfigurationException(
+            f"--html {str(path)!r} cannot be written ({describe_error(error)}). Give a file in a "
+            "folder that exists."
+        ) from error
+
+
 @contextlib.contextmanager
-def _progress(checks: Sequence[str], rows: TextIO) -> Iterator[Callable[[str], None]]:
-    """Gives a function that prints a check's row, above a bar if there is a terminal."""
+def _progress(checks: Sequence[str]) -> Iterator[Callable[[str, bool], None]]:
+    """Gives a function for each check's row. A terminal gets a bar, and only the failures' rows."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
@@ -93,38 +114,10 @@ def _progress(checks: Sequence[str], rows: TextIO) -> Iterator[Callable[[str], N
     )
     task = bar.add_task("", total=len(checks))
 
-    def show(row: str) -> None:
+    def show(row: str, has_failed: bool) -> None:
         bar.advance(task)
-        if rows.isatty() and sys.stderr.isatty():
+        if has_failed or bar.disable:
             console.out(row, highlight=False)
-        else:
-            print(row, file=rows, flush=True)
 
     with contextlib.nullcontext() if bar.disable else bar:
         yield show
-
-
-def _status(result: CheckResult) -> str:
-    return "expected" if result.status == "failed" and result.is_expected_to_fail else result.status
-
-
-def _first_line(result: CheckResult) -> str:
-    """Only a traceback has more, and the summary shows that."""
-    return result.detail.partition("\n")[0]
-
-
-def _print_summary(report: Report) -> None:
-    for result in report.results:
-        if _status(result) == "failed":
-            print(f"\n{result.name} failed: {result.detail} {result.remedy}")
-            print(textwrap.indent(result.reproduction, "    "))
-    counts = collections.Counter(map(_status, report.results))
-    verdict = "conforms" if report.passed else "fails" if counts["failed"] else "was not checked"
-    labels = {
-        "passed": "passed",
-        "failed": "failed",
-        "expected": "failed as expected",
-        "skipped": "skipped",
-    }
-    tally = ", ".join(f"{counts[key]} {label}" for key, label in labels.items() if counts[key])
-    print(f"\n{report.backend} {verdict}: {tally}", *report.notes, sep="\n")

@@ -7,13 +7,16 @@ import it in a subprocess, never in pytest's own.
 It has no streams, pinned memory (so no non-blocking copy to the host) or `torch.Generator`.
 `tensor.to("sim")` means sim:0 whatever the current device, because torch fills in that
 index without asking the device module.
+
+`traits` has switches that make it resemble real young backends.
 """
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from . import autocast, collectives, kernels, module, recurrent, storage
+from . import autocast, collectives, kernels, module, recurrent, storage, wrappers
 from .kernels import reads
+from .traits import ACTIVE
 
 __all__ = ["reads"]
 
@@ -22,7 +25,15 @@ kernels.register()
 recurrent.register()
 autocast.register()
 storage.register()
-collectives.register()
+wrappers.register()
+if "no_process_group" not in ACTIVE:
+    collectives.register()
+if "allocator_stats" in ACTIVE:  # These are how torch.accelerator asks a C++ allocator.
+    torch._C._accelerator_isAllocatorInitialized = lambda: True
+    torch._C._accelerator_getDeviceStats = lambda index: {
+        "allocated_bytes": {"all": {"current": 1024, "peak": 2048}},
+        "reserved_bytes": {"all": {"current": 4096, "peak": 4096}},
+    }
 
 # torch's own asks for a C++ allocator, which a backend written in Python cannot have.
 torch.accelerator.empty_cache = module.empty_cache

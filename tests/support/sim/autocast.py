@@ -6,6 +6,7 @@ import torch
 
 from .memory import on_device
 from .module import KIND
+from .traits import ACTIVE
 
 _LOW_PRECISION_OPS = (
     "addbmm",
@@ -72,7 +73,8 @@ def _run_as(dtype: torch.dtype | None, op, /, *args, **kwargs):
 
 def register() -> None:
     _fallback_library.fallback(torch.library.fallthrough_kernel, _KEY)
-    for names, dtype in ((_LOW_PRECISION_OPS, None), (_FULL_PRECISION_OPS, torch.float32)):
+    lowered = ("mm",) if "partial_autocast" in ACTIVE else _LOW_PRECISION_OPS
+    for names, dtype in ((lowered, None), (_FULL_PRECISION_OPS, torch.float32)):
         for name in names:
             packet, _, overload = name.partition(".")
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")

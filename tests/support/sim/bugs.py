@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import math
 import os
 import time
 import warnings
@@ -16,10 +17,11 @@ import torch.distributed as dist
 from torchbay import registry
 from torchbay.accelerators.vendor import VendorDevice
 
-from . import collectives, kernels, module, recurrent
+from . import collectives, kernels, memory, module, recurrent
 
 aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
+_own_library = torch.library.Library(module.KIND, "FRAGMENT")
 _planted = set()
 _leaked = []
 _copies = [kernels._copy]
@@ -216,6 +218,91 @@ def _in_bfloat16(*names):
     return wrong
 
 
+def _as_if_contiguous(tensor):
+    return tensor.permute(0, 2, 3, 1).reshape(tensor.shape) if _is_channels_last(tensor) else tensor
+
+
+def _is_channels_last(tensor):
+    return tensor.dim() == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def _lossy_resize(tensor, size, memory_format=None):
+    grows = 0 < tensor.numel() < math.prod(size)
+    kernels._resize(tensor, size, memory_format)
+    return tensor.zero_() if grows else tensor
+
+
+def _first_dim_only(op, given):
+    dims = given.get("dim") or []
+    right = op(**given)
+    if len(dims) < 2 or not right.numel():
+        return right
+    part = given["self"].narrow(dims[-1], 0, 1)
+    return op(**given | {"self": part})
+
+
+def _on_first_card(op, *args):
+    return kernels._run_on_host(op, *args).to(f"{module.KIND}:0")
+
+
+def _copying_diagonal(tensor, *args):
+    return memory.device_view(memory.host_view(tensor).diagonal(*args).clone(), tensor.device.index)
+
+
+def _without_host_scalars(tensor, other):
+    other = torch.zeros_like(other) if other.is_cpu else other
+    return kernels._run_on_host(aten.maximum.default, tensor, other)
+
+
+def _dense_out(op, given):
+    if given["out"].is_contiguous():
+        return op(**given)
+    return given["out"]
+
+
+def _ruining(op, given):
+    def fail(target, source):
+        raise RuntimeError("misaligned address")
+
+    copying(fail)()
+    fail(None, None)
+
+
+def _queued_fault(op, given):
+    def fail(*args):
+        module.synchronize = right
+        raise RuntimeError("a launch had no blocks")
+
+    if not given["self"].numel() and module.synchronize.__name__ != "fail":
+        right, module.synchronize = module.synchronize, fail
+    return op(**given)
+
+
+def _fused_attention(is_wrong):
+    """One kernel that the CPU lacks. Like CUDA's, it needs addresses that are multiples of 16."""
+
+    def attention(*args, **kwargs):
+        if any(each.storage_offset() * each.itemsize % 16 for each in args[:3]):
+            raise RuntimeError("misaligned address")
+        return torch.ops.sim.fused(op.decompose(*args, **kwargs))
+
+    op = aten.scaled_dot_product_attention.default
+
+    def plant():
+        _own_library.define("fused(Tensor result) -> Tensor")
+        _own_library.impl("fused", lambda result: result * (2 if is_wrong else 1), "PrivateUse1")
+        torch.library.register_autograd("sim::fused", lambda _, grad: grad, lib=_own_library)
+        _replace(op, attention, "AutogradPrivateUse1")
+
+    return plant
+
+
+def _no_bfloat16_unscale(op, given):
+    if given["self"][0].dtype == torch.bfloat16:
+        raise NotImplementedError("not implemented for 'BFloat16'")
+    return op(**given)
+
+
 _Group = collectives._ProcessGroup
 
 BUGS = {
@@ -228,7 +315,31 @@ BUGS = {
     "nll ignores ignore_index": ignoring(aten.nll_loss_forward.default, ignore_index=-100),
     "addcdiv ignores value": ignoring(aten.addcdiv_.default, value=1),
     "scale never backs off": ignoring(aten._amp_update_scale_.default, scale_backoff_factor=1),
+    "pooling ignores its divisor": ignoring(aten.avg_pool2d.default, divisor_override=None),
+    "scales are ignored": ignoring(aten.upsample_bilinear2d.default, scales_h=None, scales_w=None),
+    "amin reduces one dimension": kernel(aten.amin.default, _first_dim_only),
+    "exp is off": kernel(aten.exp.default, lambda op, given: op(**given) * 1.1),
+    # Places and shared memory
+    "host scalars are zero": partial(_replace, aten.maximum.default, _without_host_scalars),
+    "log1p stays on the host": partial(_replace, aten.log1p.default, lambda x: x.cpu().log1p()),
+    "expm1 goes to card 0": partial(
+        _replace, aten.expm1.default, partial(_on_first_card, aten.expm1.default)
+    ),
+    "diagonal copies": partial(_replace, aten.diagonal.default, _copying_diagonal),
+    "resize loses values": partial(_replace, aten.resize_.default, _lossy_resize),
+    "a strided out is not written": kernel(aten.tanh.out, _dense_out),
+    "conjugation is dropped": copying(
+        lambda _, source: source.conj() if source.is_conj() else source
+    ),
+    # Attention
+    "a masked row is NaN": kernel(
+        aten._safe_softmax.default, lambda op, given: given["self"].softmax(given["dim"])
+    ),
+    "fused attention is wrong": _fused_attention(is_wrong=True),
     # Gradients
+    "channels_last is misread": altering(
+        aten.native_batch_norm_backward.default, input=_as_if_contiguous
+    ),
     "padding gets a gradient": ignoring(aten.embedding_dense_backward.default, padding_idx=-1),
     "silu's gradient is off": altering(aten.silu_backward.default, grad_output=lambda g: g * 1.002),
     "conv gradient is flipped": altering(
@@ -277,6 +388,10 @@ BUGS = {
     "copies leak": copying(_leak),
     "rand is stuck": kernel(aten.uniform_.default, _stuck),
     "state is not restored": patched(module, "set_rng_state", lambda *args: None),
+    "draws come from the host": kernel(
+        aten.uniform_.default, lambda op, given: op(**given | {"generator": None})
+    ),
+    "an empty sin fails later": kernel(aten.sin.default, _queued_fault),
     "set_device does nothing": patched(module, "set_device", lambda *args: None),
     "ranks share a card": lambda: None,  # `Buggy` does this itself.
     # Collectives
@@ -290,6 +405,12 @@ BUGS = {
     "tanh crashes": kernel(aten.tanh.default, lambda *args: ctypes.string_at(0)),
     "sum exits": kernel(aten.sum.dim_IntList, lambda *args: os._exit(3)),
     "cos hangs": kernel(aten.cos.default, lambda *args: time.sleep(3600)),
+    "erf ruins the device": kernel(aten.erf.default, _ruining),
+    # No bug: what a healthy GPU does
+    "attention is fused": _fused_attention(is_wrong=False),
+    "no bfloat16 unscale": kernel(
+        aten._amp_foreach_non_finite_check_and_unscale_.default, _no_bfloat16_unscale
+    ),
     # No bug: what a TPU does by default
     "products in bf16": together(
         kernel(aten.mm.default, _in_bfloat16("self", "mat2")),
@@ -314,6 +435,12 @@ class Buggy(VendorDevice):
     kind: str = module.KIND
     bugs: str = ""
     strategies: str = "single+ddp"
+
+    def auto_device_count(self):  # Not the module's, which a trait removes.
+        return 2
+
+    def is_available(self):
+        return True
 
     def supported_strategies(self):
         return self.strategies.split("+")

@@ -5,7 +5,8 @@ from numbers import Number
 
 import torch
 
-from . import memory, module
+from . import memory, module, wrappers
+from .traits import ACTIVE
 
 aten = torch.ops.aten
 
@@ -141,7 +142,9 @@ def _run_on_host(op, *args, **kwargs):
     originals = {id(host): tensor for tensor, host, *_ in written}
 
     def label(host):
-        return originals[id(host)] if id(host) in originals else memory.device_view(host, index)
+        if id(host) in originals:
+            return originals[id(host)]
+        return wrappers.wrapped(memory.device_view(host, index))
 
     return _map_tensors(label, result)
 
@@ -149,6 +152,8 @@ def _run_on_host(op, *args, **kwargs):
 def _copy(target, source, non_blocking=False):
     if not memory.on_device(target):
         _count_read()
+        if "late_refusal" in ACTIVE and source.is_complex():
+            raise RuntimeError(f"{module.KIND} has no {source.dtype}")
     memory.host_view(target).copy_(memory.host_view(source))
     return target
 
@@ -157,7 +162,7 @@ def _resize(tensor, size, memory_format=None):
     resized = torch.empty(size, dtype=tensor.dtype, device="cpu", memory_format=memory_format)
     if tensor.shape == resized.shape and memory_format is None:
         return tensor
-    old = memory.host_storage(tensor.untyped_storage())
+    old = memory.host_storage(memory.storage_of(tensor))
     old = old[tensor.storage_offset() * tensor.element_size() :]
     if resized.nbytes <= old.nbytes():
         return tensor.as_strided_(resized.shape, resized.stride())
@@ -178,6 +183,16 @@ def _dropout_backward(gradient, mask, scale):
     return gradient * (noise / (1 / scale) if scale else noise)
 
 
+def _flat_layer_norm(*args):
+    result, mean, inverse = _run_on_host(aten.native_layer_norm.default, *args)
+    return result, mean.flatten(), inverse.flatten().reciprocal()
+
+
+def _flat_layer_norm_backward(gradient, batch, shape, mean, deviation, *rest):
+    op = aten.native_layer_norm_backward.default
+    return _run_on_host(op, gradient, batch, shape, mean, deviation.reciprocal(), *rest)
+
+
 def register() -> None:
     # `_has_compatible_shallow_copy_type` is left out on purpose: without it `Module.to` replaces
     # parameters, as it does for XLA.
@@ -192,6 +207,11 @@ def register() -> None:
         aten.native_dropout_backward.default: _dropout_backward,
         aten.resize_.default: _resize,
     }
+    if "composite_layer_norm" in ACTIVE:
+        del kernels[aten.native_layer_norm.default]
+    if "flat_statistics" in ACTIVE:
+        kernels[aten.native_layer_norm.default] = _flat_layer_norm
+        kernels[aten.native_layer_norm_backward.default] = _flat_layer_norm_backward
     _fallback_library.fallback(_run_on_host, "PrivateUse1")
     for op, kernel in kernels.items():
         _aten_library.impl(op, kernel, "PrivateUse1")

@@ -30,12 +30,21 @@ def on_device(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.device.type == KIND
 
 
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    return getattr(tensor, "plain", tensor)
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """It works where the trait no_storage hides the storage from others."""
+    return torch._C.TensorBase.untyped_storage(unwrapped(tensor))
+
+
 def run_on_metadata(op, *args, **kwargs):
     """Run the CPU's kernel on device tensors as they are; `op` must not touch their values."""
     return op.redispatch(_CPU_KEYS, *args, **kwargs)
 
 
-def _point_at(tensor: torch.Tensor, storage: torch.UntypedStorage, like: torch.Tensor) -> None:
+def point_at(tensor: torch.Tensor, storage: torch.UntypedStorage, like: torch.Tensor) -> None:
     set_storage = torch.ops.aten.set_.source_Storage_storage_offset
     run_on_metadata(set_storage, tensor, storage, like.storage_offset(), like.shape, like.stride())
 
@@ -51,12 +60,12 @@ def _relabel(host: torch.Tensor, index: int) -> torch.Tensor:
 def device_storage(host: torch.UntypedStorage, index: int) -> torch.UntypedStorage:
     """Return a device storage that shares the memory of `host` and keeps it alive."""
     data = torch.empty(0, dtype=torch.uint8, device=_CPU).set_(host)
-    return _relabel(data, index).untyped_storage()
+    return storage_of(_relabel(data, index))
 
 
 def adopt(tensor: torch.Tensor, host: torch.Tensor) -> None:
     """Give the device tensor `tensor` the memory and the layout of `host`."""
-    _point_at(tensor, device_storage(host.untyped_storage(), tensor.device.index), host)
+    point_at(tensor, device_storage(host.untyped_storage(), tensor.device.index), host)
 
 
 def device_view(host: torch.Tensor, index: int) -> torch.Tensor:
@@ -77,7 +86,7 @@ def host_view(tensor: torch.Tensor) -> torch.Tensor:
     if not on_device(tensor):
         return tensor
     host = torch.empty(0, dtype=tensor.dtype, device=_CPU)
-    _point_at(host, host_storage(tensor.untyped_storage()), tensor)
+    point_at(host, host_storage(storage_of(tensor)), tensor)
     torch._C._set_conj(host, tensor.is_conj())
     torch._C._set_neg(host, tensor.is_neg())
     return host

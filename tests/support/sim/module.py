@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from .traits import ACTIVE
+
 KIND = "sim"
 
 DeviceLike = torch.device | str | int | None
@@ -25,8 +27,8 @@ def _index(device: DeviceLike) -> int:
         device = device.index
     if device is None:
         return _current
-    if not 0 <= device < device_count():
-        raise RuntimeError(f"Invalid device index {device}: {KIND} has {device_count()} devices")
+    if not 0 <= device < len(_generators):
+        raise RuntimeError(f"Invalid device index {device}: {KIND} has {len(_generators)} devices")
     return device
 
 
@@ -93,3 +95,30 @@ def set_rng_state(state: torch.Tensor, device: DeviceLike = None) -> None:
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.bfloat16, torch.float16]
+
+
+if "bare_module" in ACTIVE:
+    del is_available, device_count, current_device
+if "no_fork_probe" in ACTIVE:
+    del _is_in_bad_fork
+if "no_rng_state" in ACTIVE:
+    del get_rng_state, set_rng_state
+if "bare_rng_state" in ACTIVE:
+
+    def get_rng_state() -> torch.Tensor:
+        return _generator(None).get_state()
+
+    def set_rng_state(state: torch.Tensor) -> None:
+        _generator(None).set_state(state)
+
+
+if "bound_seeder" in ACTIVE:
+    generator = _generators[1] = _generators[0]
+    manual_seed_all = generator.manual_seed
+if "class_constants" in ACTIVE:
+
+    class Architecture:
+        def __init__(self, generation: int) -> None:
+            self.generation = generation
+
+    Architecture.NEWEST = Architecture(2)

@@ -2,6 +2,8 @@
 
 import torch
 
+from .traits import ACTIVE
+
 # Registrations last only as long as their library does.
 _library = torch.library.Library("aten", "IMPL")
 
@@ -28,5 +30,6 @@ def gru_cell(input_gates, hidden_gates, hidden, input_bias=None, hidden_bias=Non
 def register() -> None:
     # Above autograd, so that the parts bring their own gradients.
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
-        _library.impl("_thnn_fused_lstm_cell", lstm_cell, key)
+        if "no_lstm_cell" not in ACTIVE:
+            _library.impl("_thnn_fused_lstm_cell", lstm_cell, key)
         _library.impl("_thnn_fused_gru_cell", gru_cell, key)

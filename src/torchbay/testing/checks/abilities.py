@@ -7,10 +7,10 @@ import torch
 
 from torchbay.core.messages import describe_error
 from torchbay.engine.worker import Worker
+from torchbay.testing.checks.outcomes import CheckFailedError, NotApplicableError, expect
 from torchbay.testing.checks.subject import Subject
-from torchbay.testing.report import CheckFailedError, NotApplicableError, expect
 
-_ABSENCES = (RuntimeError, AttributeError, AssertionError, TypeError, ValueError)
+ABSENCES = (RuntimeError, AttributeError, AssertionError, TypeError, ValueError)
 
 
 @attrs.frozen
@@ -84,7 +84,7 @@ def check(name: str, subject: Subject) -> str:
     def job(worker: Worker) -> str:
         try:
             ABILITIES[name].use(worker)
-        except _ABSENCES as error:
+        except ABSENCES as error:
             said = describe_error(error).splitlines()[0][:80]
             if name == "pinned_memory" and pins and pins():
                 raise CheckFailedError(f"it claims pinned_transfers(), but got {said}") from error

@@ -14,9 +14,16 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchbay.engine.precision import DTYPES, FULL
 from torchbay.engine.worker import Worker
 from torchbay.launch.processes import ProcessInUseError
+from torchbay.testing.checks.outcomes import (
+    CheckFailedError,
+    Fault,
+    FaultsError,
+    NotApplicableError,
+    expect,
+)
+from torchbay.testing.checks.runtime import state_keeper
 from torchbay.testing.checks.subject import Subject
 from torchbay.testing.comparison.differences import ROUNDED_TOLERANCES
-from torchbay.testing.report import CheckFailedError, NotApplicableError, OperatorError, expect
 from torchbay.trainer.trainer import Trainer
 
 _WORDS, _WIDTH, _SAMPLES = 12, 16, 22
@@ -46,12 +53,12 @@ def diagnosed(check: Callable[[Subject], str], precision: str = FULL) -> Callabl
     def run(subject: Subject) -> str:
         try:
             return check(subject)
-        except (NotApplicableError, OperatorError, ProcessInUseError):
+        except (NotApplicableError, FaultsError, ProcessInUseError):
             raise
         except Exception as error:
             try:
                 rounding = compare_kernels(subject, precision)
-            except OperatorError:
+            except FaultsError:
                 raise
             except Exception:  # noqa: BLE001 - the first error says more than its repeat
                 raise error from None
@@ -111,7 +118,9 @@ def precision(name: str, subject: Subject) -> str:
         model = worker.prepare(Net())
         with worker.autocast():
             dtype = model(worker.to_device(_batch()[0])).dtype
-        expect(dtype == DTYPES[name], f"under autocast a linear layer gave {dtype}")
+        if dtype != DTYPES[name]:
+            detail = f"under autocast a linear layer gave {dtype}"
+            raise FaultsError([Fault(None, detail, causes=(detail,))])
         return worker.state_dict(_trained(worker, model))
 
     found = subject.run(job, name)
@@ -132,7 +141,11 @@ def checkpoint(subject: Subject) -> str:
             worker.save(path, {"model": model, "optimizer": sgd})
         draw = torch.rand(4, device=worker.device).cpu()
         _step(worker, model, sgd)
-        return {**worker.state_dict(model), "the next random draw": draw}
+        can_restore = state_keeper(subject.backend(), worker.device)
+        return {
+            **worker.state_dict(model),
+            **({"the next random draw": draw} if can_restore else {}),
+        }
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "check.pt")
@@ -152,7 +165,7 @@ def fit(subject: Subject, strategy: str, devices: int) -> str:
     ) -> dict[str, Tensor]:
         model, accelerator = Net(), subject.backend().accelerator
         trainer = Trainer(
-            accelerator=accelerator, devices=devices, strategy=strategy, progress=False
+            accelerator=accelerator, devices=devices, strategy=strategy, shard=True, progress=False
         )
         trainer.fit(model, loader, step=_loss, optimizer=_sgd)
         return model.state_dict()

@@ -1,24 +1,35 @@
-"""Each collective of ``torch.distributed`` on device tensors, with each reduction and root."""
+"""The process group: a card for each rank, and each collective with each reduction and root."""
 
 import functools
+import os
 import pickle
 import re
 import signal
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchbay.accelerators.device_modules import device_module
 from torchbay.engine.worker import Worker
-from torchbay.errors import WorkerError
+from torchbay.errors import MisconfigurationException
+from torchbay.launch.processes import ProcessInUseError
 from torchbay.testing.checks.distributed import process_per_device
+from torchbay.testing.checks.outcomes import (
+    CheckFailedError,
+    Fault,
+    FaultsError,
+    NotApplicableError,
+    expect,
+)
 from torchbay.testing.checks.subject import Subject
 from torchbay.testing.comparison.differences import measure, type_name
-from torchbay.testing.report import CheckFailedError, NotApplicableError
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "SUM": lambda rows: rows.sum(0),
@@ -29,6 +40,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 _NEEDED_REDUCTIONS = ("SUM", "MIN", "MAX")
 _REFUSAL = re.compile(r"not (support|implement)|unsupported|no backend|cannot use", re.IGNORECASE)
+_GROUP = "process_group"
 _PART = 1031
 #: Over 25 MiB of float32, the size of DDP's buckets. Libraries cut such messages into chunks.
 _BUCKET_PARTS = 6400
@@ -195,25 +207,48 @@ class _Finding:
     absent: list[str] | None
 
 
+@attrs.frozen
+class _Card:
+    """All that can tell a rank's card from another's."""
+
+    device: torch.device
+    current: object
+    #: Some backends show each process one card, under one name.
+    environment: dict[str, int]
+    distributed_backend: str | None
+
+
+def process_group(subject: Subject) -> str:
+    try:
+        cards: list[_Card] = _findings(_GROUP, subject)
+    except ProcessInUseError:
+        raise
+    except MisconfigurationException as refusal:
+        raise FaultsError([Fault(None, str(refusal), kind="missing")]) from refusal
+    name = cards[0].distributed_backend
+    staged = ", which stages each collective through the CPU" * (name == "host")
+    return f"{len(cards)} ranks are joined by the distributed backend {name!r}{staged}"
+
+
+def distinct_cards(subject: Subject) -> str:
+    if subject.device_type() == "cpu":
+        raise NotApplicableError("its devices are the CPU")
+    cards: list[_Card] = _findings(_GROUP, subject)
+    for rank, card in enumerate(cards):
+        expect(
+            card.current is None or card.device.index in (None, card.current),
+            f"rank {rank} is on {card.device}, but its current device is {card.current}",
+        )
+    # A variable that only some ranks have comes from how they were started.
+    names = [each for each in cards[0].environment if all(each in c.environment for c in cards)]
+    places = {(each.device, *map(each.environment.get, names)) for each in cards}
+    shown = ", ".join(str(each.device) for each in cards)
+    expect(len(places) == len(cards), f"the ranks share a device: their tensors are on {shown}")
+    return f"the ranks are on {shown}"
+
+
 def check(name: str, subject: Subject) -> str:
-    """Starting processes is slow, so one launch also runs the collectives still to come."""
-    engine = process_per_device(subject)
-    if not _path(subject.folder, name).exists():
-        names = list(COLLECTIVES)
-        later = [
-            each
-            for each in names[names.index(name) + 1 :]
-            if not _path(subject.folder, each).exists()
-        ]
-        seconds = min(subject.timeout / 4, _MOST_SECONDS_AHEAD)
-        dtypes = [*subject.dtypes(), torch.int64]
-        try:
-            engine.spawn(_run_rank, [name, *later], dtypes, subject.folder, seconds)
-        except WorkerError:
-            # If a later one is the cause, its own check launches again and reports it.
-            if not _path(subject.folder, name).exists():
-                raise
-    findings: list[_Finding] = pickle.loads(_path(subject.folder, name).read_bytes())
+    findings: list[_Finding] = _findings(name, subject)
     if problems := [problem for each in findings for problem in each.problems]:
         raise CheckFailedError(problems[0])
     if (absent := findings[0].absent) is None:
@@ -222,27 +257,66 @@ def check(name: str, subject: Subject) -> str:
     return f"correct on {len(findings)} ranks{lacks}"
 
 
+def is_settled(check: str, folder: Path) -> bool:
+    """Whether a launch has got past this check, so that what ended it was a later one's fault."""
+    return _path(folder, _GROUP if check == "distinct_cards" else check).exists()
+
+
+# Any: the cards for the group, and a finding for a collective.
+def _findings(name: str, subject: Subject) -> list[Any]:
+    """Each rank's. Starting processes is slow, so one launch also runs what is still to come."""
+    engine = process_per_device(subject)
+    if not is_settled(name, subject.folder):
+        names = [_GROUP, *COLLECTIVES]
+        due = [each for each in names[names.index(name) :] if not is_settled(each, subject.folder)]
+        seconds = min(subject.timeout / 4, _MOST_SECONDS_AHEAD)
+        try:
+            engine.spawn(_run_rank, due, [*subject.dtypes(), torch.int64], subject.folder, seconds)
+        except Exception:
+            # If a later one is the cause, its own check launches again and reports it.
+            if not is_settled(name, subject.folder):
+                raise
+    findings: list[Any] = pickle.loads(_path(subject.folder, name).read_bytes())
+    return findings
+
+
 def _run_rank(
     worker: Worker, names: list[str], dtypes: list[torch.dtype], folder: Path, seconds: float
 ) -> None:
     for name in names:
-        problems: list[str] = []
-        absent: list[str] = []
-        finding = _Finding(problems, absent)
-        try:
-            for dtype in dtypes:
-                COLLECTIVES[name].run(_Rank(worker, dtype, problems, absent))
-        except RuntimeError as error:
-            if not (COLLECTIVES[name].needed_by and _is_refusal(error)):
-                raise
-            finding = _Finding(problems, None)
+        finding = _card(worker) if name == _GROUP else _try(COLLECTIVES[name], worker, dtypes)
         findings = worker.all_gather(finding)
         if worker.is_main:
             _path(folder, name).write_bytes(pickle.dumps(findings))
         worker.barrier()
-        # A later collective that hangs must not use up the time of this check.
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-    signal.setitimer(signal.ITIMER_REAL, 0)
+        # A later collective that hangs must not use up the time of this check. Rank 0 may be the
+        # caller's own process, and hears of the others' end.
+        if not worker.is_main:
+            signal.setitimer(signal.ITIMER_REAL, 0 if name == names[-1] else seconds)
+
+
+def _card(worker: Worker) -> _Card:
+    device = torch.ones(1).to(worker.device).device
+    current = getattr(device_module(device.type), "current_device", lambda: None)()
+    environment = {
+        name: zlib.crc32(os.fsencode(value))  # The values may be secrets, and this goes to a file.
+        for name, value in os.environ.items()
+        if not name.endswith("RANK")
+    }
+    return _Card(device, current, environment, worker.distributed_backend)
+
+
+def _try(collective: _Collective, worker: Worker, dtypes: list[torch.dtype]) -> _Finding:
+    problems: list[str] = []
+    absent: list[str] = []
+    try:
+        for dtype in dtypes:
+            collective.run(_Rank(worker, dtype, problems, absent))
+    except RuntimeError as error:
+        if not (collective.needed_by and _is_refusal(error)):
+            raise
+        return _Finding(problems, None)
+    return _Finding(problems, absent)
 
 
 def _renamed(name: str, earlier_name: str) -> Callable[..., object]:

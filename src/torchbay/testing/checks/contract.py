@@ -21,8 +21,8 @@ from torchbay.protocols import Accelerator, Devices
 from torchbay.selection.backend import Backend, Hooks
 from torchbay.selection.choice import best_backend
 from torchbay.selection.placement import Placement
+from torchbay.testing.checks.outcomes import CheckFailedError, NotApplicableError, expect
 from torchbay.testing.checks.subject import Subject
-from torchbay.testing.report import CheckFailedError, NotApplicableError, expect
 from torchbay.trainer.trainer import Trainer
 
 _METHODS = ("parse_devices", "get_parallel_devices", "auto_device_count", "is_available")
@@ -59,6 +59,7 @@ def claims(subject: Subject) -> str:
 def device_count(subject: Subject) -> str:
     backend = subject.backend()
     count = backend.auto_count()
+    _devices(backend, 1)
     devices = _devices(backend, count)
     # A hook can give each process a card of its own under one name.
     may_repeat = devices[0].type == "cpu" or backend.hooks.setup_environment
@@ -105,7 +106,7 @@ def hook_order(subject: Subject) -> str:
     calls: list[str] = []
     recorded = _Recorded(subject.backend(), calls)
     with subject.tracking():
-        Trainer(accelerator=recorded.as_backend(), devices=1, progress=False).fit(
+        Trainer(accelerator=recorded.as_backend(), devices=1, shard=False, progress=False).fit(
             torch.nn.Linear(2, 1),
             [torch.ones(2, 2)],
             step=lambda model, batch: model(batch).sum(),

@@ -1,21 +1,16 @@
-"""Checks on several devices: a card for each rank, and each claimed strategy."""
-
-import os
+"""Checks on several devices: each claimed strategy."""
 
 import attrs
-import torch
 
-from torchbay.accelerators.device_modules import device_module
 from torchbay.core.messages import describe_error
 from torchbay.engine.engine import Engine
-from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException, TorchbayError, WorkerError
 from torchbay.launch.processes import ProcessInUseError
 from torchbay.strategies.choice import choose_strategy
 from torchbay.strategies.protocols import SupportsLaunch
 from torchbay.testing.checks import behaviour
+from torchbay.testing.checks.outcomes import CheckFailedError, NotApplicableError
 from torchbay.testing.checks.subject import Subject
-from torchbay.testing.report import CheckFailedError, NotApplicableError, expect
 
 
 @attrs.frozen
@@ -27,36 +22,12 @@ class _Job:
     has_own_launcher: bool
 
 
-@attrs.frozen
-class _Card:
-    """All that can tell a rank's card from another's."""
-
-    device: torch.device
-    current: object
-    #: Some backends show each process one card, under one name.
-    environment: frozenset[tuple[str, str]]
-
-
 def process_per_device(subject: Subject) -> Engine:
     """An engine whose ranks are joined by ``torch.distributed``."""
     job = _smallest_job(subject)
     if job.has_own_launcher:
         raise NotApplicableError(f"{job.strategy} starts and connects its processes itself")
     return Engine(accelerator=subject.backend().accelerator, devices=job.devices)
-
-
-def distinct_cards(subject: Subject) -> str:
-    if subject.device_type() == "cpu":
-        raise NotApplicableError("its devices are the CPU")
-    cards = process_per_device(subject).spawn(_card)
-    for rank, card in enumerate(cards):
-        expect(
-            card.current is None or card.device.index in (None, card.current),
-            f"rank {rank} is on {card.device}, but its current device is {card.current}",
-        )
-    shown = ", ".join(str(each.device) for each in cards)
-    expect(len(set(cards)) == len(cards), f"the ranks share a device: their tensors are on {shown}")
-    return f"the ranks are on {shown}"
 
 
 def gradient_sync(subject: Subject) -> str:
@@ -119,10 +90,3 @@ def _smallest_job(subject: Subject) -> _Job:
             strategy: object = choice.strategy
             return _Job(count, choice.name, isinstance(strategy, SupportsLaunch))
     raise NotApplicableError(f"it needs two devices. {refusal}")
-
-
-def _card(worker: Worker) -> _Card:
-    device = torch.ones(1).to(worker.device).device
-    current = getattr(device_module(device.type), "current_device", lambda: None)()
-    environment = frozenset(each for each in os.environ.items() if not each[0].endswith("RANK"))
-    return _Card(device, current, environment)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from torchbay.engine.precision import DTYPES, FULL
+from torchbay.engine.precision import FULL
 from torchbay.engine.worker import Worker
 from torchbay.testing.checks.operators import rounded_tolerance
-from torchbay.testing.checks.subject import Subject
+from torchbay.testing.checks.outcomes import Fault, FaultsError
+from torchbay.testing.checks.subject import Subject, one_thread
 from torchbay.testing.comparison.differences import measure
-from torchbay.testing.report import CheckFailedError, expect
 
 _CLASSES, _WORDS, _WIDTH, _BATCH, _LENGTH = 5, 20, 16, 6, 5
 #: Loss scaling may leave out the first two or three, while it looks for its scale.
@@ -66,20 +66,30 @@ MODELS: dict[str, Callable[[], tuple[nn.Module, Tensor]]] = {
 }
 
 
+@one_thread()
 def check(name: str, subject: Subject) -> str:
     # On the host there are no kernels to compare, and the losses are judged in float32 alone.
-    precisions = [FULL] if subject.device_type() == "cpu" else list(DTYPES)
-    precisions = [each for each in precisions if subject.why_not(each) is None]
-    losses: dict[str, list[float]] = {each: [] for each in precisions}
-    for precision, found in losses.items():
-        subject.compare(functools.partial(_train, name, found), precision)
-        expect(found[-1] < found[0], f"in {precision} the loss did not fall: {found}")
-
-    ours, wanted = torch.tensor(losses[FULL]), torch.tensor(_train_on_host(name))
-    gap = measure(ours, wanted, _LOSS_TOLERANCES * subject.tolerance)
-    if gap and gap.error > rounded_tolerance(subject):
-        raise CheckFailedError(f"no kernel differs, but the list of losses {gap.detail}")
+    precisions = [FULL] if subject.device_type() == "cpu" else subject.precisions()
+    for precision in precisions:
+        losses: list[float] = []
+        comparison = subject.compare(functools.partial(_train, name, losses), precision)
+        if problem := _problem(name, losses, precision, subject):
+            suspects = tuple(sorted(comparison.unchecked))
+            ran = f"; it ran {', '.join(suspects)}, which the CPU cannot repeat" * bool(suspects)
+            detail = f"no kernel differs, but in {precision} {problem}{ran}"
+            raise FaultsError([Fault(None, detail, causes=suspects)])
     return f"{_STEPS} steps match in {', '.join(precisions)}"
+
+
+def _problem(name: str, losses: list[float], precision: str, subject: Subject) -> str | None:
+    if not losses[-1] < losses[0]:
+        return f"the loss did not fall: {losses}"
+    if precision != FULL:
+        return None
+    ours, wanted = torch.tensor(losses), torch.tensor(_train_on_host(name))
+    gap = measure(ours, wanted, _LOSS_TOLERANCES * subject.tolerance)
+    is_wrong = gap and gap.error > rounded_tolerance(subject)
+    return f"the list of losses {gap.detail}" if gap and is_wrong else None
 
 
 def _build(name: str) -> tuple[nn.Module, tuple[Tensor, Tensor]]:

@@ -14,8 +14,8 @@ from torch import Tensor
 from torchbay.core.messages import describe_error
 from torchbay.distributed.trees import leaves, map_leaves
 from torchbay.engine.worker import Worker
+from torchbay.testing.checks.outcomes import Fault, FaultsError, NotApplicableError
 from torchbay.testing.checks.subject import Subject
-from torchbay.testing.report import Fault, NotApplicableError, OperatorError
 
 PREFIX = "opinfo."
 _MOST_SAMPLES = 20
@@ -47,12 +47,13 @@ def check(name: str, subject: Subject) -> str:
             mode = subject.comparing()
             try:
                 _run(name, sample, worker.device, mode)
-            except OperatorError as error:
+            except FaultsError as error:
                 faults.extend(error.faults)
             except Exception as error:  # noqa: BLE001 - it becomes a fault, and the others go on
                 if not mode.comparison.mismatches:
                     said = describe_error(error).splitlines()[0]
-                    faults.append(Fault(None, f"sample {count} ({sample.summary()}) raised {said}"))
+                    detail = f"sample {count} ({sample.summary()}) raised {said}"
+                    faults.append(Fault.of_error(error, detail))
             faults.extend(subject.faults_in(mode.comparison))
         return count
 
@@ -61,7 +62,7 @@ def check(name: str, subject: Subject) -> str:
         warnings.simplefilter("ignore")  # Many samples use what torch has deprecated.
         count = subject.run(job, is_tracked=False)
     if faults:
-        raise OperatorError(faults)
+        raise FaultsError(faults)
     if not count:
         raise NotApplicableError("none of its samples runs on the CPU with dense tensors")
     return f"{count} samples match"

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from torchbay.engine.worker import Worker
+from torchbay.testing.checks.outcomes import expect
 from torchbay.testing.checks.subject import Subject
 from torchbay.testing.comparison.differences import type_name
-from torchbay.testing.report import expect
+from torchbay.testing.comparison.dispatch import is_on
 
 _DRAWS = 50_000
 #: A right kernel exceeds these limits less than once in a billion seeds.
@@ -42,10 +43,18 @@ def _dropout(ones: Tensor) -> Tensor:
 
 
 def _permutation(ones: Tensor) -> Tensor:
-    order = torch.randperm(len(ones), device=ones.device).cpu()
+    drawn = torch.randperm(len(ones), device=ones.device)
+    order = drawn.cpu()
     is_whole = torch.equal(order.sort().values, torch.arange(len(ones)))
     expect(is_whole, f"randperm({len(ones)}) does not give each number once")
-    return order[: len(ones) // 2] / len(ones)
+    return (order[: len(ones) // 2] / len(ones)).to(drawn.device)
+
+
+def _through_a_view(ones: Tensor) -> Tensor:
+    whole = (ones.cpu().repeat(2, 1).t().contiguous() * 2).to(ones.device)
+    whole[:, 0].uniform_()
+    expect((whole.cpu()[:, 1] == 2).all(), "x[:, 0].uniform_() changed x[:, 1]")
+    return whole[:, 0]
 
 
 def _choices(ones: Tensor) -> Tensor:
@@ -59,6 +68,7 @@ DISTRIBUTIONS = {
         _Distribution(
             "x.uniform_(-1, 3)", lambda x: x.uniform_(-1, 3), lambda at: (at + 1) / 4, [0, 2], -1, 3
         ),
+        _Distribution("x[:, 0].uniform_()", _through_a_view, lambda at: at, [0.1, 0.5, 0.9], 0, 1),
     ],
     "normal": [
         _Distribution("randn_like(x)", torch.randn_like, torch.special.ndtr, [-2, -1, 0, 1, 2]),
@@ -117,6 +127,8 @@ def check(name: str, subject: Subject) -> str:
         for dtype in dtypes:
             for distribution in DISTRIBUTIONS[name]:
                 draws = distribution.draw(torch.ones(_DRAWS, dtype=dtype).to(worker.device))
+                place = f"{distribution.call} is on {draws.device}, not on {worker.device}"
+                expect(is_on(draws, worker.device), place)
                 _judge(distribution, draws.cpu().double(), type_name(dtype))
 
     # Under the comparison, so that a wrong kernel on the way is not taken for bad statistics.

@@ -1,5 +1,6 @@
 """Checks of what a device does besides computing: copies, random state and memory."""
 
+import functools
 import gc
 import math
 from collections.abc import Callable
@@ -8,12 +9,15 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from torchbay.accelerators.device_modules import device_module
 from torchbay.core.messages import describe_error
 from torchbay.engine.engine import Engine
 from torchbay.engine.worker import Worker
+from torchbay.selection.backend import Backend
+from torchbay.testing.checks.outcomes import CheckFailedError, NotApplicableError, expect
 from torchbay.testing.checks.subject import Subject
 from torchbay.testing.comparison.differences import type_name
-from torchbay.testing.report import CheckFailedError, expect
+from torchbay.testing.comparison.dispatch import is_on
 
 _NEEDED_TYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
 _OTHER_TYPES = (torch.bfloat16, torch.float16, torch.float64, torch.int16, torch.int8)
@@ -25,11 +29,9 @@ _ROUNDS, _ROUND_BYTES = 32, 4 * _MEBIBYTE
 def placement(subject: Subject) -> str:
     def job(worker: Worker) -> str:
         words = torch.arange(22)
-        (moved,) = next(iter(worker.prepare_loader([(words,)])))
+        (moved,) = next(iter(worker.prepare_loader([(words,)], shard=False)))
         for tensor in (moved, *worker.prepare(nn.Linear(2, 2)).parameters()):
-            is_there = tensor.device.type == worker.device.type and (
-                tensor.is_cpu or worker.device.index in (None, tensor.device.index)
-            )
+            is_there = is_on(tensor, worker.device)
             expect(is_there, f"a tensor sent to {worker.device} is on {tensor.device}")
         expect(torch.equal(moved.cpu(), words), "a copy to the device and back changed a batch")
         return f"the model and the batches are on {worker.device}"
@@ -72,16 +74,41 @@ def copies(subject: Subject) -> str:
         for dtype in (*_NEEDED_TYPES, *_OTHER_TYPES, *_COMPLEX_TYPES):
             values = _limits(dtype)
             try:
-                there = values.to(worker.device, copy=True)
+                # A lazy device refuses a type only when it is read.
+                back = values.to(worker.device, copy=True).cpu()
             except (TypeError, RuntimeError) as error:
                 said = f"it refuses {type_name(dtype)} ({describe_error(error)})"
                 expect(dtype not in needed, said)
                 absent.append(type_name(dtype))
                 continue
-            _expect_same(there.cpu(), values, f"a {type_name(dtype)} copy to the device and back")
+            _expect_same(back, values, f"a {type_name(dtype)} copy to the device and back")
         return "exact at each type's limits" + (f"; it refuses {', '.join(absent)}" * bool(absent))
 
     return subject.run(job)
+
+
+def conjugates(subject: Subject) -> str:
+    """torch keeps a conjugation, or the negation in its imaginary part, as a flag of a view."""
+
+    def job(worker: Worker) -> None:
+        host = torch.tensor([1 + 2j, -3 - 4j])
+        try:
+            there = host.to(worker.device, copy=True)
+            there.cpu()
+        except (TypeError, RuntimeError) as error:
+            raise NotApplicableError("it refuses complex64") from error
+        copies = {
+            "x.conj().cpu()": there.conj().cpu(),
+            "x.conj().to(device)": host.conj().to(worker.device, copy=True).cpu(),
+            "x.conj().resolve_conj()": there.conj().resolve_conj().cpu(),
+        }
+        for call, found in copies.items():
+            _expect_same(found.resolve_conj(), host.conj().resolve_conj(), call)
+        negated = host.conj().imag.to(worker.device, copy=True).cpu()
+        _expect_same(negated.resolve_neg(), -host.imag, "x.conj().imag.to(device)")
+
+    subject.run(job)
+    return "copies keep a conjugation"
 
 
 def casts(subject: Subject) -> str:
@@ -96,6 +123,8 @@ def casts(subject: Subject) -> str:
         for dtype in (torch.int64, torch.int32, torch.bool):
             cast(quarters, dtype)
             cast(quarters.to(dtype), torch.float32)
+        cast(torch.tensor([0, 256, -1, 2**31 - 1]), torch.int32)
+        cast(torch.tensor([0, 256, -1, 2**40]), torch.bool)
         for dtype in halves:
             # Between two neighbours of the narrow type, with ties, which go to the even one.
             between = 1 + (quarters + 3) * torch.finfo(dtype).eps
@@ -122,19 +151,48 @@ def random_sequence(subject: Subject) -> str:
 
 
 def random_state(subject: Subject) -> str:
-    def job(worker: Worker) -> None:
+    backend = subject.backend()
+
+    def job(worker: Worker) -> str:
         earlier = _draw(worker)
         with worker.fork_random():
             first = _draw(worker)
             _draw(worker)
         again = _draw(worker)
         is_restored = torch.equal(first, again)
+        if (rewinder := state_keeper(backend, worker.device)) is None:
+            if not is_restored:
+                raise NotApplicableError(
+                    "it has no get_rng_state and set_rng_state, so a resumed run draws other "
+                    "numbers than an uninterrupted one"
+                )
+            return "it has no state of its own, and restoring the host's repeats the draws"
         is_reset = torch.equal(again, earlier) and not is_restored
         how = "started again from the seed" if is_reset else "were not repeated"
         expect(is_restored, f"after the random state was restored, the draws {how}")
+        rewind, first = rewinder(), _draw(worker)
+        rewind()
+        expect(
+            torch.equal(first, _draw(worker)),
+            "its own set_rng_state restores nothing: the device draws from the CPU's generator",
+        )
+        return "restoring the random state repeats the draws"
 
-    subject.run(job)
-    return "restoring the random state repeats the draws"
+    return subject.run(job, backend=backend)
+
+
+def state_keeper(
+    backend: Backend, device: torch.device
+) -> Callable[[], Callable[[], object]] | None:
+    """What takes the device's own random state, and returns a function that puts it back."""
+    getter, setter = backend.hooks.get_rng_state, backend.hooks.set_rng_state
+    if getter and setter:
+        return lambda: functools.partial(setter, getter(device), device)
+    module = torch.random if device.type == "cpu" else device_module(device.type)
+    if module and hasattr(module, "get_rng_state") and hasattr(module, "set_rng_state"):
+        # Without the device, which is the current one, because some modules take none.
+        return lambda: functools.partial(module.set_rng_state, module.get_rng_state())
+    return None
 
 
 def memory(subject: Subject) -> str:

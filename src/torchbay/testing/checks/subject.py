@@ -1,7 +1,7 @@
 """The backend under test, as a check sees it."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,9 +18,10 @@ from torchbay.protocols import Accelerator
 from torchbay.selection.backend import Backend
 from torchbay.selection.placement import Placement
 from torchbay.strategies.choice import supported_strategies
+from torchbay.testing.checks.outcomes import Fault, FaultsError, Observations
 from torchbay.testing.checks.tracker import Tracker, TrackingMode
 from torchbay.testing.comparison import ComparingMode, Comparison
-from torchbay.testing.report import Coverage, Fault, OperatorError
+from torchbay.testing.comparison.dispatch import Operator, is_on
 
 R = TypeVar("R")
 
@@ -36,7 +37,10 @@ class Subject:
     tracker: Tracker
     #: Only in the caller's process.
     registry: Registry[Accelerator] | None = None
-    coverage: Coverage = attrs.Factory(Coverage)
+    #: Whether to try only plain samples, in float32.
+    is_quick: bool = False
+    seen: Observations = attrs.Factory(Observations)
+    _routes: dict[Operator, bool | None] = attrs.Factory(dict)
 
     def device_type(self) -> str:
         backend = self.backend()
@@ -59,19 +63,51 @@ class Subject:
 
     def dtypes(self) -> list[torch.dtype]:
         """The types of the precisions that it claims."""
-        return [dtype for name, dtype in DTYPES.items() if self.why_not(name) is None]
+        return [DTYPES[name] for name in self.precisions()]
+
+    def precisions(self) -> list[str]:
+        return [FULL] if self.is_quick else [each for each in DTYPES if not self.why_not(each)]
+
+    def second_device(self, worker: Worker) -> torch.device | None:
+        """Another device that this process can use while the first is the current one."""
+        backend = self.backend()
+        if self.is_quick or worker.device.type == "cpu" or backend.auto_count() < 2:
+            return None
+        # Some hardware gives a process only one.
+        with contextlib.suppress(MisconfigurationException, RuntimeError):
+            placement = Placement(backend.name, backend.accelerator, backend.devices([1]))
+            device = torch_devices(placement)[0]
+            there = torch.ones(1).to(device)
+            if is_on(there, device) and not is_on(there, worker.device) and there.cpu() == 1:
+                return device
+        return None
+
+    @staticmethod
+    def waiter(backend: Backend) -> Callable[[torch.device], None]:
+        """What waits for a device's queue, within a run of that instance."""
+
+        def read_back(device: torch.device) -> None:
+            torch.ones(1).to(device).cpu()
+
+        return backend.hooks.synchronize or read_back
 
     def run(
-        self, job: Callable[[Worker], R], precision: str = FULL, *, is_tracked: bool = True
+        self,
+        job: Callable[[Worker], R],
+        precision: str = FULL,
+        *,
+        is_tracked: bool = True,
+        backend: Backend | None = None,
     ) -> R:
         """Run `job` on one device."""
 
         def tracked(worker: Worker) -> R:
-            self.coverage.device_type = worker.device.type
+            self.seen.device_type = worker.device.type
             with self.tracking() if is_tracked else contextlib.nullcontext():
                 return job(worker)
 
-        engine = Engine(accelerator=self.backend().accelerator, devices=1, precision=precision)
+        accelerator = (backend or self.backend()).accelerator
+        engine = Engine(accelerator=accelerator, devices=1, precision=precision)
         return engine.spawn(tracked)[0]
 
     def tracking(self) -> contextlib.AbstractContextManager[object]:
@@ -80,10 +116,10 @@ class Subject:
         return contextlib.nullcontext() if is_host else TrackingMode(self.tracker)
 
     def comparing(self) -> ComparingMode:
-        return ComparingMode(self.tolerance, self.tracker.operator)
+        return ComparingMode(self.tolerance, self.tracker.operator, self._routes)
 
     def compare(self, job: Callable[[Worker], object], precision: str = FULL) -> Comparison:
-        """Run `job` under the comparison, and raise `OperatorError` for what that finds."""
+        """Run `job` under the comparison, and raise `FaultsError` for what that finds."""
         mode = self.comparing()
 
         def compared(worker: Worker) -> None:
@@ -96,12 +132,38 @@ class Subject:
             if not mode.comparison.mismatches:  # Otherwise this follows from those.
                 raise
         if faults := self.faults_in(mode.comparison):
-            raise OperatorError(faults)
+            raise FaultsError(faults)
         return mode.comparison
 
     def faults_in(self, comparison: Comparison, reproduction: str = "") -> list[Fault]:
         """Its mismatches. This also counts it as covered."""
-        self.coverage.operators |= comparison.compared.keys()
-        self.coverage.calls += comparison.compared.total()
-        self.coverage.roundings |= set(comparison.rounded.values())
-        return [Fault(each.operator, each.detail, reproduction) for each in comparison.mismatches]
+        self.seen.operators |= comparison.compared.keys()
+        self.seen.calls += comparison.compared.total()
+        self.seen.roundings |= set(comparison.rounded.values())
+        self.seen.fallbacks |= dict.fromkeys(comparison.native, False)
+        self.seen.fallbacks |= dict.fromkeys(comparison.fallbacks, True)
+        return [Fault.of_mismatch(each, reproduction) for each in comparison.mismatches]
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """On samples this small, the CPU's threads spend most of their time waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def is_working(device: torch.device, wait: Callable[[torch.device], None]) -> bool:
+    """On some devices, such as CUDA's, a kernel's fault makes every later call fail."""
+    try:
+        there = torch.ones(2).to(device)
+        with contextlib.suppress(NotImplementedError):
+            there = there.neg()
+        there.cpu()
+        wait(device)
+    except Exception:  # noqa: BLE001 - any error is the answer
+        return False
+    return True

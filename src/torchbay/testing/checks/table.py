@@ -10,6 +10,7 @@ from torchbay.testing.checks import (
     behaviour,
     collectives,
     contract,
+    device_module,
     distributed,
     models,
     operators,
@@ -18,15 +19,14 @@ from torchbay.testing.checks import (
     runtime,
 )
 from torchbay.testing.checks.behaviour import diagnosed
+from torchbay.testing.checks.outcomes import COARSE, REMEDIES
 from torchbay.testing.checks.subject import Subject
 from torchbay.testing.samples import operator_table
 
 GROUPS = ("contract", "runtime", "operators", "models", "distributed")
-#: Nothing can be judged unless the first two pass, and no value without the other two.
-GATES = ("protocol", "availability", "placement", "strided_copies")
+#: Nothing can be judged unless the first three pass, and no value without the other two.
+GATES = ("protocol", "availability", "device_count", "placement", "strided_copies")
 
-KERNEL_REMEDY = "Fix the kernel. If the chip rounds more coarsely by design, raise the tolerance."
-_COARSE = "If the chip rounds more coarsely by design, raise the tolerance."
 _CLAIM = "Fix autocast for this type, or leave it out of supported_precisions()."
 _RANDOM_STATE = "Define get_rng_state and set_rng_state, and cover all of the generator's state."
 
@@ -39,17 +39,24 @@ class Check:
     group: str = ""
     #: Then it runs in the caller's process, whose registry a child does not have.
     needs_registry: bool = False
+    #: A check whose failure, if it is run, would be this one's too.
+    follows: str | None = None
 
     @property
     def gates(self) -> tuple[str, ...]:
         """The checks that have to pass first."""
         if self.name in GATES:
             return GATES[: GATES.index(self.name)]
-        return GATES[:2] if self.group == "contract" or self.needs_registry else GATES
+        return GATES[:3] if self.group == "contract" or self.needs_registry else GATES
 
 
-def _each(names: Iterable[str], run: Callable[[str, Subject], str], remedy: str) -> Iterator[Check]:
-    return (Check(name, functools.partial(run, name), remedy) for name in names)
+def _each(
+    names: Iterable[str],
+    run: Callable[[str, Subject], str],
+    remedy: str,
+    follows: str | None = None,
+) -> Iterator[Check]:
+    return (Check(name, functools.partial(run, name), remedy, follows=follows) for name in names)
 
 
 _BY_GROUP = {
@@ -63,23 +70,29 @@ _BY_GROUP = {
             "Make is_available() return a bool, and never raise.",
         ),
         Check(
-            "claims", contract.claims, "Claim only the precisions and strategies that Engine takes."
-        ),
-        Check(
             "device_count",
             contract.device_count,
-            "Return as many distinct torch devices as auto_device_count() reports.",
+            "Return one distinct torch device for each that is asked for.",
+        ),
+        Check(
+            "claims", contract.claims, "Claim only the precisions and strategies that Engine takes."
         ),
         Check(
             "parsing",
             contract.parsing,
             "Accept both a count and a list of indices, and raise for devices that do not exist.",
         ),
+        Check(
+            "device_module",
+            device_module.check,
+            "Give the module these functions, with the meaning that they have in torch.cuda.",
+        ),
         Check("stats", contract.stats, "Return a mapping from names to finite numbers."),
         Check(
             "hook_order",
             contract.hook_order,
-            "Expect setup_environment, setup, mark_step, synchronize and teardown in that order.",
+            "Let a Trainer take a step. It calls setup_environment, setup, mark_step, synchronize "
+            "and teardown in that order.",
         ),
         Check(
             "pickling",
@@ -105,6 +118,11 @@ _BY_GROUP = {
             runtime.copies,
             "Copy values exactly, or raise for a type that is unsupported.",
         ),
+        Check(
+            "conjugates",
+            runtime.conjugates,
+            "Make copy_ honour is_conj() and is_neg() of both tensors.",
+        ),
         Check("casts", runtime.casts, "Round floats to the nearest, and integers toward zero."),
         Check(
             "random_sequence",
@@ -114,11 +132,6 @@ _BY_GROUP = {
         Check("random_state", runtime.random_state, _RANDOM_STATE),
         Check(
             "memory", runtime.memory, "Free a tensor's memory when its last reference is dropped."
-        ),
-        Check(
-            "distinct_cards",
-            distributed.distinct_cards,
-            "Select each rank's own device in setup_environment.",
         ),
         Check(
             "auto",
@@ -133,16 +146,16 @@ _BY_GROUP = {
         ),
     ],
     "operators": [
-        *_each(operator_table(), operators.check, KERNEL_REMEDY),
+        *_each(operator_table(), operators.check, REMEDIES["wrong"]),
         *_each(random_operators.DISTRIBUTIONS, random_operators.check, "Fix the random kernel."),
     ],
     "models": [
         Check(
             "forward",
             diagnosed(behaviour.forward),
-            f"Fix embedding, linear, layer_norm or tanh. {_COARSE}",
+            f"Fix embedding, linear, layer_norm or tanh. {COARSE}",
         ),
-        Check("backward", diagnosed(behaviour.backward), f"Fix the backward kernels. {_COARSE}"),
+        Check("backward", diagnosed(behaviour.backward), f"Fix the backward kernels. {COARSE}"),
         Check(
             "optimizer",
             diagnosed(behaviour.optimizer),
@@ -161,25 +174,41 @@ _BY_GROUP = {
             "checkpoint",
             diagnosed(behaviour.checkpoint),
             f"Make copies to and from the host exact. {_RANDOM_STATE}",
+            follows="random_state",
         ),
-        *_each(models.MODELS, models.check, f"Fix the fused kernels that it uses. {_COARSE}"),
+        *_each(models.MODELS, models.check, f"Fix the fused kernels that it uses. {COARSE}"),
     ],
     "distributed": [
+        Check(
+            "process_group",
+            collectives.process_group,
+            "Make distributed_backend() name a distributed backend that works on this device, or "
+            "claim only the strategy single.",
+        ),
+        Check(
+            "distinct_cards",
+            collectives.distinct_cards,
+            "Select each rank's own device in setup_environment.",
+            follows="process_group",
+        ),
         *_each(
             collectives.COLLECTIVES,
             collectives.check,
             "Fix it in the process group that distributed_backend() names.",
+            follows="process_group",
         ),
         Check(
             "strategies",
             diagnosed(distributed.strategies),
             "Fix the strategy's collectives, or leave it out of supported_strategies().",
+            follows="process_group",
         ),
         Check(
             "gradient_sync",
             diagnosed(distributed.gradient_sync),
             "Make distributed_backend() name a distributed backend whose all_reduce works on "
             "this device.",
+            follows="process_group",
         ),
     ],
 }
@@ -190,5 +219,5 @@ CHECKS = {
 
 def check_named(name: str) -> Check:
     if name.startswith(opinfo.PREFIX):
-        return Check(name, functools.partial(opinfo.check, name), KERNEL_REMEDY, "operators")
+        return Check(name, functools.partial(opinfo.check, name), REMEDIES["wrong"], "operators")
     return CHECKS[name]

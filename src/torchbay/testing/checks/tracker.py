@@ -9,10 +9,11 @@ import attrs
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchbay.testing.comparison.dispatch import Operator, device_of, has_subclass
-from torchbay.testing.report import Fault, OperatorError
+from torchbay.testing.checks.outcomes import Fault, FaultsError
+from torchbay.testing.comparison.dispatch import Operator, device_of, has_wrapper
+from torchbay.testing.report import Cell
 
-_OPERATOR, _STEP, _REPRODUCTION, _UNUSUAL = _SLOTS = range(4)
+_OPERATOR, _STEP, _REPRODUCTION, _UNUSUAL, _CELL = _SLOTS = range(5)
 _SLOT_BYTES = 1024
 
 
@@ -30,7 +31,7 @@ class Tracker:
     @contextlib.contextmanager
     def operator(self, name: str) -> Iterator[None]:
         if name in self.fatal:
-            raise OperatorError([self.fatal[name]])
+            raise FaultsError([self.fatal[name]])
         self._write(_OPERATOR, name)
         try:
             yield
@@ -41,7 +42,16 @@ class Tracker:
             raise
         self._write(_OPERATOR, "")
 
-    def step(self, description: str, reproduction: str = "", *, is_unusual: bool = False) -> None:
+    def step(
+        self,
+        description: str,
+        reproduction: str = "",
+        *,
+        is_unusual: bool = False,
+        cell: Sequence[str] = (),
+    ) -> None:
+        """`cell` is a sample's type and variant."""
+        self._write(_CELL, " ".join(cell))
         self._write(_UNUSUAL, "yes" * is_unusual)
         self._write(_STEP, description)
         self._write(_REPRODUCTION, reproduction)
@@ -59,18 +69,21 @@ class Crash:
     fault: Fault
     #: Whether the inputs were of a kind that ordinary runs do not have, such as empty ones.
     is_unusual: bool
+    cells: list[Cell]
 
 
-def read_crash(folder: Path, cause: str) -> Crash:
+def read_crash(folder: Path, cause: str, remedy: str) -> Crash:
     """`cause` is to follow "the process"."""
     path = folder / "activity"
     data = path.read_bytes() if path.exists() else b""
-    operator, step, reproduction, unusual = (
+    operator, step, reproduction, unusual, cell = (
         data[slot * _SLOT_BYTES :].partition(b"\0")[0].decode(errors="replace") for slot in _SLOTS
     )
     where = (f" in {operator}" if operator else "") + (f", during {step}" if step else "")
-    fault = Fault(operator or None, f"the process {cause}{where}", reproduction, is_fatal=True)
-    return Crash(fault, bool(unusual))
+    detail = f"the process {cause}{where}"
+    fault = Fault(operator or None, detail, reproduction, "crash", remedy, is_fatal=True)
+    dtype, _, variant = cell.partition(" ")
+    return Crash(fault, bool(unusual), [Cell(dtype, variant, passed=False)] if cell else [])
 
 
 # torch's dispatch modes have no annotations, hence the ignores.
@@ -89,9 +102,10 @@ class TrackingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if has_subclass(types):
-            return NotImplemented  # A subclass goes first, and its parts then come here.
-        if device_of(args, kwargs) is None:
+        device = device_of(args, kwargs)
+        if has_wrapper(types, device):
+            return NotImplemented  # A wrapper goes first, and its parts then come here.
+        if device is None:
             return operator(*args, **kwargs)
         with self._tracker.operator(str(operator)):
             return operator(*args, **kwargs)

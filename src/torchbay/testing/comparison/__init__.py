@@ -4,7 +4,9 @@ import collections
 import contextlib
 import inspect
 import math
+import re
 import sys
+import sysconfig
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -14,23 +16,29 @@ import attrs
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchbay.core.messages import describe_error, warn
+from torchbay.core.messages import describe_error
 from torchbay.core.options import positive_number
+from torchbay.errors import MisconfigurationException
 from torchbay.testing.comparison.calls import Call
 from torchbay.testing.comparison.dispatch import (
     EXPLICIT,
     IMPLICIT,
     Operator,
     device_of,
-    has_subclass,
     has_values,
+    has_wrapper,
     is_composite,
     is_repeatable,
+    map_argument,
     run_composite,
-    tensors_by_path,
+    tensor_class,
+    tensors_in,
 )
+from torchbay.testing.comparison.routes import falls_back
 
 _LIBRARIES = ("torch", "torchbay", "contextlib")
+_INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib", "scripts")), "<frozen")
+_MOST_EPSILONS = 8
 
 
 @attrs.frozen(kw_only=True)
@@ -70,11 +78,29 @@ class Comparison:
     unchecked: set[str] = attrs.Factory(set)
     #: The operators that multiplied float32 in ``"TF32"`` or ``"bfloat16"``, which is allowed.
     rounded: dict[str, str] = attrs.Factory(dict)
+    #: The operators that ran through the device's catch-all fallback, with the caller's lines.
+    fallbacks: dict[str, list[str]] = attrs.Factory(dict)
+    #: The operators that are known to have run in the device's own kernels.
+    native: set[str] = attrs.Factory(set)
+
+    @property
+    def wrong(self) -> dict[str, list[str]]:
+        """The operators that differed or raised, with the caller's lines."""
+        return _lines_by_operator([each for each in self.mismatches if each.kind != "missing"])
+
+    @property
+    def missing(self) -> dict[str, list[str]]:
+        """The operators that the device lacks, with the caller's lines."""
+        return _lines_by_operator([each for each in self.mismatches if each.kind == "missing"])
 
     def __str__(self) -> str:
         count = f"{len(self.mismatches)} mismatch(es) in {self.compared.total()} calls"
         lines = [*map(str, self.mismatches), f"{count} of {len(self.compared)} operators"]
         lines += [f"{name} multiplies in {form}" for name, form in self.rounded.items()]
+        lines += [
+            f"{', '.join(places)}: {name} ran through a fallback"
+            for name, places in self.fallbacks.items()
+        ]
         if self.unchecked:
             lines.append(f"Not compared: {', '.join(sorted(self.unchecked))}")
         return "\n".join(lines)
@@ -87,12 +113,24 @@ def compare_with_cpu(tolerance: float = 1e-4) -> Iterator[Comparison]:
     The CPU gets the inputs that the device's kernel got, so an error is reported only for the
     kernel that made it. The code continues with the device's results, or with the CPU's where the
     device raised. `tolerance` is the relative error allowed in a float32 result.
+
+    It raises `MisconfigurationException` if the block ends and nothing was compared.
     """
     mode = ComparingMode(positive_number("tolerance", tolerance))
     with mode:
         yield mode.comparison
     if not (mode.comparison.compared or mode.comparison.mismatches):
-        warn("compare_with_cpu compared nothing. Move the model and its inputs to the device.")
+        raise MisconfigurationException(
+            "compare_with_cpu compared nothing, because the block ran no operator on a device that "
+            "the CPU can repeat. Move the model and its inputs to a device other than the CPU."
+        )
+
+
+def is_absence(error: BaseException) -> bool:
+    """Whether an error says that a kernel is not there. Many say so in a RuntimeError."""
+    return isinstance(error, NotImplementedError) or bool(
+        re.search(r"not (yet |currently )?implemented", str(error), re.IGNORECASE)
+    )
 
 
 # torch's dispatch modes have no annotations, hence the ignores.
@@ -105,12 +143,16 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self,
         tolerance: float,
         around: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+        routes: dict[Operator, bool | None] | None = None,
     ) -> None:
+        """Modes that share `routes` find out only once whether an operator falls back."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.comparison = Comparison()
         self._tolerance, self._around = tolerance, around
         self._thread = threading.get_ident()
         self._listed: set[Mismatch] = set()
+        self._routes = {} if routes is None else routes
+        self._epsilons: collections.deque[float] = collections.deque(maxlen=_MOST_EPSILONS)
 
     def __torch_dispatch__(
         self,
@@ -120,48 +162,72 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if has_subclass(types):
-            return NotImplemented  # A subclass goes first, and its parts then come here.
-        tensors = list(tensors_by_path(args, kwargs))
-        if (device := device_of(args, kwargs)) is None:
+        device = device_of(args, kwargs)
+        if has_wrapper(types, device):
+            return NotImplemented  # A wrapper goes first, and its parts then come here.
+        if device is None:
             return operator(*args, **kwargs)
         is_below_autograd = self._is_inner or torch.is_inference_mode_enabled()
         if is_below_autograd and is_composite(IMPLICIT, operator, device):
             with self:
                 return run_composite(IMPLICIT, operator, args, kwargs)
         with self._around(str(operator)):
+            tensors = list(tensors_in(args, kwargs))
             is_dense = all(each.layout == torch.strided and not each.is_meta for each in tensors)
             if has_values(operator) and is_repeatable(operator) and is_dense:
-                return self._compare(Call(operator, args, kwargs), device, args, kwargs)
-            if has_values(operator):
-                self.comparison.unchecked.add(str(operator))
-            try:
-                return operator(*args, **kwargs)
-            except NotImplementedError as error:
+                result = self._compare(operator, device, args, kwargs)
+            else:
+                result = self._run_unchecked(operator, tensors, args, kwargs)
+            if has_values(operator) and is_dense and not self._is_inner:
+                self._note_route(operator, device, args, kwargs)
+            return result
+
+    def _run_unchecked(
+        self,
+        operator: Operator,
+        tensors: Sequence[torch.Tensor],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> object:
+        if has_values(operator):
+            self.comparison.unchecked.add(str(operator))
+        try:
+            return operator(*args, **kwargs)
+        except RuntimeError as error:
+            if is_absence(error):
                 self._record_error(operator, tensors, str(operator), error)
-                raise
+            raise
 
     def _compare(
-        self, call: Call, device: torch.device, args: Sequence[object], kwargs: Mapping[str, object]
+        self,
+        operator: Operator,
+        device: torch.device,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
     ) -> object:
-        operator = call.operator
+        call = Call(operator, args, kwargs, self._epsilons)
+        if (epsilon := call.arguments.get("eps")) is not None and epsilon not in self._epsilons:
+            self._epsilons.appendleft(epsilon)
         try:
             result = operator(*args, **kwargs)
             if not call.is_comparable(result):
                 self.comparison.unchecked.add(str(operator))
                 return result
-            judgement = call.judge(result, self._tolerance)  # A lazy device raises only here.
+            # A lazy device raises only here.
+            judgement = call.judge(result, device, self._tolerance)
         except Exception as error:
             # Otherwise the caller is at fault, or the CPU has nothing to go on with.
             is_well_placed = all(each.device == device or not each.dim() for each in call.inputs)
-            is_missing = isinstance(error, NotImplementedError)
+            is_missing = is_absence(error)
             can_go_on = (
                 (is_well_placed or is_missing)
                 and not (operator.is_view or isinstance(error, torch.OutOfMemoryError))
                 and call.is_defined
                 and call.reference.exact is not None
             )
-            if (can_go_on or is_missing) and not self._blames_a_part(call, device):
+            # A RuntimeError of that wording may be the caller's, who chose a type that none has.
+            is_blamed = can_go_on or isinstance(error, NotImplementedError)
+            if is_blamed and not self._blames_a_part(call, device):
                 self._record_error(operator, call.inputs, str(call), error)
             if not can_go_on:
                 raise
@@ -171,13 +237,38 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
             self.comparison.rounded[str(operator)] = judgement.rounding
         if (found := judgement.difference) and not self._blames_a_part(call, device):
             self._record(operator, call.inputs, "differs", found.error, f"{call}: {found.detail}")
+        if judgement.is_misplaced:  # Or the next operator would be blamed.
+            return map_argument(lambda tensor: tensor.to(device), result)
         return result
+
+    def _note_route(
+        self,
+        operator: Operator,
+        device: torch.device,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> None:
+        name = str(operator)
+        if operator not in self._routes:
+            is_missing = name in self.comparison.missing
+            self._routes[operator] = (
+                None if is_missing else falls_back(operator, device, args, kwargs)
+            )
+        if self._routes[operator]:
+            lines = self.comparison.fallbacks.setdefault(name, [])
+            if (line := self._line()) not in lines:
+                lines.append(line)
+        elif self._routes[operator] is not None:
+            self.comparison.native.add(name)
 
     def _blames_a_part(self, call: Call, device: torch.device) -> bool:
         """Whether an operator inside a composite one is wrong, or rounds. That is then recorded."""
-        if not is_composite(EXPLICIT, call.operator, device):
+        # A subclass gets the call before any composite does.
+        is_plain = tensor_class(device) is torch.Tensor
+        if not (is_plain and is_composite(EXPLICIT, call.operator, device)):
             return False
         inner = _InnerMode(self._tolerance, self._around)
+        inner._thread = self._thread  # noqa: SLF001 - of this class
         with contextlib.suppress(RuntimeError):  # Unless a part is blamed, the whole is.
             call.run_parts(inner)
         for mismatch in inner.comparison.mismatches:
@@ -189,7 +280,7 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self, operator: Operator, inputs: Sequence[torch.Tensor], call: str, error: Exception
     ) -> None:
         said = describe_error(error).splitlines()[0].partition(" This could be because")[0][:300]
-        if isinstance(error, NotImplementedError):
+        if is_absence(error):
             self._record(operator, inputs, "missing", math.inf, f"{call} is missing ({said})")
         else:
             self._record(operator, inputs, "raises", math.inf, f"{call} raised {said}")
@@ -210,14 +301,18 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
             strides=tuple(each.stride() if each.layout == torch.strided else () for each in inputs),
             error=error,
             detail=detail,
-            line=_users_line(inspect.currentframe()),
+            line=self._line(),
         )
         self._list(mismatch)
 
+    def _line(self) -> str:
+        if line := _users_line(inspect.currentframe()):
+            return line
+        # Autograd's own threads have no frame of the caller's.
+        frames = sys._current_frames()  # noqa: SLF001 - documented, despite its name
+        return _users_line(frames.get(self._thread))
+
     def _list(self, mismatch: Mismatch) -> None:
-        if not mismatch.line:  # Autograd's own threads have no frame of the caller's.
-            frames = sys._current_frames()  # noqa: SLF001 - documented, despite its name
-            mismatch = attrs.evolve(mismatch, line=_users_line(frames.get(self._thread)))
         if (key := attrs.evolve(mismatch, error=0, detail="")) not in self._listed:
             self._listed.add(key)
             self.comparison.mismatches.append(mismatch)
@@ -230,6 +325,20 @@ class _InnerMode(ComparingMode):  # type: ignore[no-untyped-call]
 
 
 def _users_line(frame: FrameType | None) -> str:
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    """The innermost line of the caller's own files, or else of a package that is not torch."""
+    in_package = ""
+    while frame:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            if not line.startswith(_INSTALLED):
+                return line
+            in_package = in_package or line
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+    return in_package
+
+
+def _lines_by_operator(mismatches: Sequence[Mismatch]) -> dict[str, list[str]]:
+    lines: dict[str, list[str]] = {}
+    for operator, line in dict.fromkeys((each.operator, each.line) for each in mismatches):
+        lines.setdefault(operator, []).append(line)
+    return lines

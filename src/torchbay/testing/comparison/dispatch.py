@@ -1,7 +1,7 @@
 """What a dispatch mode needs to know about an operator and its arguments."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -17,12 +17,17 @@ _WITHOUT_VALUES = (
     *("empty", "new_empty", "is_", "_has_", "record_stream", "_pin_memory", "_propagate"),
 )
 #: They take what the device's forward kernel saved, which the CPU cannot read.
-_PRIVATE_INPUTS = ("_embedding_bag_backward", "_embedding_bag_dense_backward", "_ctc_loss_backward")
+_PRIVATE_INPUTS = (
+    *("_embedding_bag_backward", "_embedding_bag_dense_backward", "_ctc_loss_backward"),
+    *("_scaled_dot_product_flash_attention_for_cpu_backward", "_weight_norm_interface_backward"),
+)
 
 #: Only another way to write other operators, as ``softmax`` is. Autograd takes these apart.
 IMPLICIT = torch.DispatchKey.CompositeImplicitAutograd
 #: Built from other operators below autograd, so a dispatch mode does not see the parts.
 EXPLICIT = torch.DispatchKey.CompositeExplicitAutograd
+#: Allocates the result, and calls the operator's ``out=`` form.
+STRUCTURED = torch.DispatchKey.CompositeExplicitAutogradNonFunctional
 
 
 @functools.cache
@@ -39,13 +44,30 @@ def is_repeatable(operator: Operator) -> bool:
     return not is_random and operator.overloadpacket.__name__ not in _PRIVATE_INPUTS
 
 
+@functools.cache
+def dispatch_key(device_type: str) -> torch.DispatchKey:
+    name = torch._C._dispatch_key_for_device(device_type)  # noqa: SLF001 - no public way
+    key: torch.DispatchKey = getattr(torch.DispatchKey, name)
+    return key
+
+
+def has_fallback(device: torch.device) -> bool:
+    return torch._C._dispatch_has_backend_fallback(dispatch_key(device.type))  # noqa: SLF001
+
+
+def has_own_kernel(operator: Operator, device: torch.device) -> bool:
+    return _has_kernel(operator, dispatch_key(device.type))
+
+
 def is_composite(kind: torch.DispatchKey, operator: Operator, device: torch.device) -> bool:
     """Whether the device has no kernel of its own, so that torch's composite of that kind runs."""
+    return _has_kernel(operator, kind) and not has_own_kernel(operator, device)
+
+
+def _has_kernel(operator: Operator, key: torch.DispatchKey) -> bool:
     # Not the operator's own method, which also counts decompositions that only the compiler uses.
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key  # noqa: SLF001 - no public way
-    own = getattr(torch.DispatchKey, torch._C._dispatch_key_for_device(device.type))  # noqa: SLF001
     name = operator.name()  # type: ignore[no-untyped-call]  # torch has not annotated it.
-    return has_kernel(name, kind) and not has_kernel(name, own)
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)  # noqa: SLF001 - no public way
 
 
 def run_composite(
@@ -57,12 +79,52 @@ def run_composite(
     return operator._op_dk(kind, *args, **kwargs)  # noqa: SLF001 - no public way
 
 
-def has_subclass(types: Iterable[type[Tensor]]) -> bool:
-    """Whether one has a dispatch of its own, as DTensor does. A Parameter has none."""
-    return any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types)
+@functools.cache
+def tensor_class(device: torch.device) -> type[Tensor]:
+    """The class of the device's ordinary tensors."""
+    return type(torch.empty(1, device=device))
 
 
-def tensors_by_path(args: Sequence[object], kwargs: Mapping[str, object]) -> Iterator[Tensor]:
+def has_wrapper(types: Iterable[type[Tensor]], device: torch.device | None) -> bool:
+    """Whether one has a dispatch of its own, as DTensor does, and is not the device's own class."""
+    return any(
+        each.__torch_dispatch__ is not Tensor.__torch_dispatch__
+        and (device is None or not _is_native(each, device))
+        for each in types
+    )
+
+
+def _is_native(subclass: type[Tensor], device: torch.device) -> bool:
+    own = tensor_class(device)
+    return own is not Tensor and issubclass(subclass, own)
+
+
+def written(
+    operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]
+) -> list[Tensor]:
+    """The tensors that a call writes to."""
+    values = [
+        args[index] if index < len(args) else kwargs.get(each.name)
+        for index, each in enumerate(operator._schema.arguments)  # noqa: SLF001 - no public way
+        if each.is_write
+    ]
+    return list(tensors_in(values, {}))
+
+
+def map_argument(function: Callable[[Tensor], Tensor], value: object) -> object:
+    if isinstance(value, list | tuple):
+        return type(value)(map_argument(function, each) for each in value)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def map_arguments(
+    function: Callable[[Tensor], Tensor], args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[list[object], dict[str, object]]:
+    named = {name: map_argument(function, each) for name, each in kwargs.items()}
+    return [map_argument(function, each) for each in args], named
+
+
+def tensors_in(args: Sequence[object], kwargs: Mapping[str, object]) -> Iterator[Tensor]:
     for value in (*args, *kwargs.values()):
         for item in value if isinstance(value, list | tuple) else [value]:
             if isinstance(item, Tensor):
@@ -71,6 +133,12 @@ def tensors_by_path(args: Sequence[object], kwargs: Mapping[str, object]) -> Ite
 
 def device_of(args: Sequence[object], kwargs: Mapping[str, object]) -> torch.device | None:
     """The device that a call uses, or ``None`` if it stays on the host."""
-    places = [kwargs.get("device"), *(each.device for each in tensors_by_path(args, kwargs))]
+    places = [kwargs.get("device"), *(each.device for each in tensors_in(args, kwargs))]
     devices = (each for each in places if isinstance(each, torch.device))
     return next((each for each in devices if each.type not in ("cpu", "meta")), None)
+
+
+def is_on(tensor: Tensor, device: torch.device) -> bool:
+    """A device without an index stands for any of its kind."""
+    own = torch.device(tensor.device)  # Some subclasses give a string.
+    return own.type == device.type and (None in (own.index, device.index) or own == device)

@@ -4,8 +4,12 @@ import contextlib
 import functools
 import importlib
 import os
+import re
+import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import attrs
@@ -19,21 +23,25 @@ from torchbay.launch.processes import ProcessInUseError
 from torchbay.launch.server import ChildProcess
 from torchbay.protocols import Accelerator
 from torchbay.selection.backend import Backend
-from torchbay.testing.checks import opinfo
-from torchbay.testing.checks.subject import Subject
-from torchbay.testing.checks.table import check_named
-from torchbay.testing.checks.tracker import Tracker, read_crash
-from torchbay.testing.report import (
+from torchbay.testing.checks import collectives, opinfo
+from torchbay.testing.checks.outcomes import (
+    REMEDIES,
     CheckFailedError,
     Fault,
+    FaultsError,
     NotApplicableError,
-    OperatorError,
+    Observations,
     Outcome,
 )
+from torchbay.testing.checks.subject import Subject, is_working
+from torchbay.testing.checks.table import check_named
+from torchbay.testing.checks.tracker import Tracker, read_crash
 from torchbay.testing.running.target import Target
 
 #: The time that a child gets for its imports, which are no part of any check.
 _START_SECONDS = 300.0
+_CRASH_REMEDY = "Run the reproduction under a debugger, and look for an access out of bounds."
+_HANG_REMEDY = "Look for a wait that never ends. If the device is only slow, raise the timeout."
 
 
 @attrs.frozen
@@ -41,15 +49,20 @@ class _Request:
     check: str
     tolerance: float
     timeout: float
+    is_quick: bool
     folder: Path
     fatal: Mapping[str, Fault]
+    #: Those that the report has already.
+    warnings: tuple[str, ...]
 
 
 class Executor:
     """Keeps one child for all checks, and starts another only when that one has ended."""
 
-    def __init__(self, target: Target, tolerance: float, timeout: float) -> None:
+    def __init__(self, target: Target, tolerance: float, timeout: float, is_quick: bool) -> None:
         self._target, self._tolerance, self._timeout = target, tolerance, timeout
+        self._is_quick = is_quick
+        self._warnings: list[str] = []
         self._child: ChildProcess | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._fatal: dict[str, Fault] = {}
@@ -65,13 +78,28 @@ class Executor:
     def run(self, check: str) -> Outcome:
         self._folder = self._folder or tempfile.TemporaryDirectory(prefix="torchbay-")
         folder = Path(self._folder.name)
-        request = _Request(check, self._tolerance, self._timeout, folder, dict(self._fatal))
+        request = _Request(
+            check,
+            self._tolerance,
+            self._timeout,
+            self._is_quick,
+            folder,
+            dict(self._fatal),
+            tuple(self._warnings),
+        )
         if self.why_in_process or check_named(check).needs_registry:
-            return self._run_in_process(request)
-        is_used = self._child is not None
-        if (outcome := self._run_in_child(request)).needs_new_process and is_used:
-            self._end_child()
-            return self._run_in_child(request)
+            outcome = self._run_in_process(request)
+        else:
+            is_used = self._child is not None
+            if (outcome := self._run_in_child(request)).needs_new_process and is_used:
+                self._end_child()
+                outcome = self._run_in_child(request)
+            # A skipped ability has swallowed an error.
+            if outcome.status == "failed" or (
+                outcome.status == "skipped" and outcome.seen.device_type
+            ):
+                self._end_ruined_child(request)
+        self._warnings += outcome.seen.warnings
         return outcome
 
     def close(self) -> None:
@@ -86,29 +114,45 @@ class Executor:
     def _run_in_child(self, request: _Request) -> Outcome:
         load = functools.partial(unpack, self._packed)
         Tracker(request.folder, {}).close()  # Clears what an earlier check left.
-        limit = _START_SECONDS
+        was_settled = collectives.is_settled(request.check, request.folder)
+        limit, started = _START_SECONDS, time.perf_counter()
         try:
             if self._child is None:
                 self._child = ChildProcess()
                 start = functools.partial(_start, self._target.imports, load)
                 kernels = self._child.call(start, timeout=limit)
+                if _vendor_kernels() - kernels:  # torch adds some itself, as with its compiler.
+                    loaded = [name for name in sys.modules if name.startswith("torch.")]
+                    kernels = self._child.call(functools.partial(_catch_up, loaded), timeout=limit)
                 if lacking := _vendor_kernels() - kernels:  # It would judge another device.
                     self.why_in_process = f"a new process lacks its kernel for {min(lacking)}"
                     self._end_child()
                     return self._run_in_process(request)
             self._child.call(functools.partial(_preload, request.check), timeout=limit)
-            limit = request.timeout
+            limit, started = request.timeout, time.perf_counter()
             return self._child.call(functools.partial(_execute, request, load), timeout=limit)
         except TimeoutError:
-            cause = f"exceeded the time limit of {limit:g} s"
+            cause, remedy = f"exceeded the time limit of {limit:g} s", _HANG_REMEDY
         except WorkerError as error:
             said = str(error).partition("\n")[0].removeprefix("The worker of rank 0 ")
             cause = said.partition(". ")[0].rstrip(".").removesuffix(" before it returned")
+            remedy = _CRASH_REMEDY
+        seconds = time.perf_counter() - started
         self._end_child()
-        crash = read_crash(request.folder, cause)
+        if not was_settled and collectives.is_settled(request.check, request.folder):
+            return self._run_in_child(request)
+        crash = read_crash(request.folder, cause, remedy)
         if crash.fault.operator and not crash.is_unusual:  # Or the models could never be judged.
             self._fatal[crash.fault.operator] = crash.fault
-        return Outcome("failed", faults=(crash.fault,))
+        seen = Observations(cells=crash.cells)
+        return Outcome("failed", faults=(crash.fault,), seen=seen, seconds=seconds)
+
+    def _end_ruined_child(self, request: _Request) -> None:
+        probe = functools.partial(_can_go_on, request, functools.partial(unpack, self._packed))
+        with contextlib.suppress(TimeoutError, WorkerError):
+            if self._child is None or self._child.call(probe, timeout=request.timeout):
+                return
+        self._end_child()
 
     def _end_child(self) -> None:
         if self._child:
@@ -126,6 +170,13 @@ def _start(imports: Sequence[str], load: Callable[[], object]) -> set[str]:
     for module in imports:
         importlib.import_module(module)
     load()
+    return _vendor_kernels()
+
+
+def _catch_up(modules: Sequence[str]) -> set[str]:
+    for module in modules:
+        with contextlib.suppress(ImportError):  # Some are made by others, and have no file.
+            importlib.import_module(module)
     return _vendor_kernels()
 
 
@@ -148,7 +199,33 @@ def _execute(
     load: Callable[[], Callable[[], Backend]],
     registry: Registry[Accelerator] | None = None,
 ) -> Outcome:
-    with contextlib.closing(Tracker(request.folder, request.fatal)) as tracker:
+    start = time.perf_counter()
+    with _subject(request, load, registry) as subject:
+        outcome = _outcome(request.check, subject)
+    return attrs.evolve(outcome, seen=subject.seen, seconds=time.perf_counter() - start)
+
+
+def _can_go_on(request: _Request, load: Callable[[], Callable[[], Backend]]) -> bool:
+    with _subject(request, load, None) as subject:
+        try:
+            wait = subject.waiter(backend := subject.backend())
+            return subject.run(lambda worker: is_working(worker.device, wait), backend=backend)
+        except Exception:  # noqa: BLE001 - any error is the answer
+            return False
+
+
+@contextlib.contextmanager
+def _subject(
+    request: _Request,
+    load: Callable[[], Callable[[], Backend]],
+    registry: Registry[Accelerator] | None,
+) -> Iterator[Subject]:
+    with (
+        contextlib.closing(Tracker(request.folder, request.fatal)) as tracker,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        for known in request.warnings:  # As a filter, so that it holds in other ranks too.
+            warnings.filterwarnings("ignore", re.escape(known))
         subject = Subject(
             backend=functools.partial(_backend, functools.cache(load)),
             tolerance=request.tolerance,
@@ -156,8 +233,10 @@ def _execute(
             folder=request.folder,
             tracker=tracker,
             registry=registry,
+            is_quick=request.is_quick,
         )
-        return attrs.evolve(_outcome(request.check, subject), coverage=subject.coverage)
+        yield subject
+    subject.seen.warnings = list(dict.fromkeys(str(each.message) for each in caught))
 
 
 def _backend(load: Callable[[], Callable[[], Backend]]) -> Backend:
@@ -171,15 +250,22 @@ def _outcome(check: str, subject: Subject) -> Outcome:
         return Outcome("skipped", str(reason))
     except ProcessInUseError as error:
         return Outcome("skipped", f"it needs its own process. {error}", needs_new_process=True)
-    except OperatorError as error:
+    except FaultsError as error:
         return Outcome("failed", faults=error.faults)
-    except NotImplementedError as error:
-        missing = subject.tracker.missing
-        detail = f"{missing} is missing" if missing else describe_error(error)
-        return Outcome("failed", faults=(Fault(missing, detail),))
-    except (CheckFailedError, TorchbayError) as error:
+    except CheckFailedError as error:
+        fault = Fault.of_error(error, str(error)) if error.__cause__ else Fault(None, str(error))
+        return Outcome("failed", faults=(fault,))
+    except TorchbayError as error:
         is_refusal = isinstance(error, MisconfigurationException)
         is_launch = isinstance(error, WorkerError) or (is_refusal and check == "gradient_sync")
-        return Outcome("failed", faults=(Fault(None, str(error)),), needs_new_process=is_launch)
+        # A worker's error does not say which of its calls failed, so it is no shared cause.
+        is_crash = isinstance(error, WorkerError)
+        fault = (
+            Fault(None, str(error), kind="crash") if is_crash else Fault.of_error(error, str(error))
+        )
+        return Outcome("failed", faults=(fault,), needs_new_process=is_launch)
     except Exception as error:  # noqa: BLE001 - reporting a backend's errors is the kit's job
-        return Outcome("failed", faults=(Fault(None, describe_error(error)),))
+        fault = Fault.of_error(error, describe_error(error))
+        if isinstance(error, NotImplementedError) and (missing := subject.tracker.missing):
+            fault = Fault(missing, f"{missing} is missing", "", "missing", REMEDIES["missing"])
+        return Outcome("failed", faults=(fault,))

@@ -19,6 +19,11 @@ Only: TypeAlias = str | Iterable[str] | None
 File: TypeAlias = str | os.PathLike[str] | None
 
 _MOST_FILE_BYTES = 2**20
+_QUICK_MODEL = "transformer"
+QUICK_LEAVES_OUT = (
+    "half types, all variants but plain, the times, and, unless they were named, memory, the "
+    f"checks on several devices and all models but {_QUICK_MODEL}"
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -30,23 +35,40 @@ class Options:
     expected_failures: frozenset[str]
     tolerance: float
     timeout: float
+    is_quick: bool
 
     @classmethod
     def of(
-        cls, *, tolerance: float, only: Only, timeout: float, expected_failures: File, full: bool
+        cls,
+        *,
+        tolerance: float,
+        only: Only,
+        timeout: float,
+        expected_failures: File,
+        full: bool,
+        quick: bool,
     ) -> "Options":
         tolerance = positive_number("tolerance", tolerance)
         timeout = positive_number("timeout", timeout)
+        if flag("quick", quick) and flag("full", full):
+            raise MisconfigurationException("A run cannot be both quick and full. Choose one.")
         every = [*CHECKS, *(_opinfo_names() if flag("full", full) else ())]
         every.sort(key=lambda name: GROUPS.index(check_named(name).group))
         listed = () if expected_failures is None else _read(expected_failures, every, full)
+        usual = [name for name in every if not quick or _is_quick(name)]
         return cls(
-            checks=tuple(every if only is None else _select(only, every)),
-            available=len(every),
+            checks=tuple(usual if only is None else _select(only, every, usual)),
+            available=len(usual),
             expected_failures=frozenset(listed),
             tolerance=tolerance,
             timeout=timeout,
+            is_quick=quick,
         )
+
+
+def _is_quick(name: str) -> bool:
+    is_slow = CHECKS[name].group in ("models", "distributed") or name == "memory"
+    return name == _QUICK_MODEL or not is_slow
 
 
 def _opinfo_names() -> list[str]:
@@ -58,7 +80,8 @@ def _opinfo_names() -> list[str]:
     return opinfo_names()
 
 
-def _select(only: object, every: list[str]) -> list[str]:
+def _select(only: object, every: list[str], usual: list[str]) -> list[str]:
+    """A group stands for those of its checks that are `usual`."""
     given = list(only) if isinstance(only, Iterable) and not isinstance(only, str) else [only]
     names = [part.strip() for each in given for part in str(each).split(",") if part.strip()]
     if not names or not all(isinstance(each, str) for each in given):
@@ -75,8 +98,9 @@ def _select(only: object, every: list[str]) -> list[str]:
                 f"only: {short_repr(name)} is not a check.{hint} Give names of checks, or of the "
                 f"groups {', '.join(GROUPS)}."
             )
-    chosen = [check for check in map(check_named, every) if {check.name, check.group} & {*names}]
-    needed = {name for check in chosen for name in (check.name, *check.gates, *GATES[:2])}
+    in_groups = [name for name in usual if check_named(name).group in names]
+    chosen = [check_named(name) for name in (*names, *in_groups) if name not in GROUPS]
+    needed = {name for check in chosen for name in (check.name, *check.gates)} | {*GATES[:2]}
     return [name for name in every if name in needed]
 
 

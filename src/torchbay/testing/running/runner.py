@@ -22,6 +22,7 @@ def check_accelerator(
     timeout: float = 180,
     expected_failures: File = None,
     full: bool = False,
+    quick: bool = False,
 ) -> Report:
     """Run the checks on a backend, given by name, as a `Spec` or as an instance.
 
@@ -32,6 +33,7 @@ def check_accelerator(
     :param timeout: The time limit of each check, in seconds.
     :param expected_failures: A file of checks that may fail, one on each line, with ``#`` comments.
     :param full: Whether to also run torch's OpInfo samples, which needs the ``opinfo`` extra.
+    :param quick: Whether to run only plain float32 samples and one model, on one device.
     """
     options = Options.of(
         tolerance=tolerance,
@@ -39,6 +41,7 @@ def check_accelerator(
         timeout=timeout,
         expected_failures=expected_failures,
         full=full,
+        quick=quick,
     )
     session = _session(accelerator, registry, options)
     list(session)
@@ -55,6 +58,7 @@ def conformance_tests(
     timeout: float = 180,
     expected_failures: File = None,
     full: bool = False,
+    quick: bool = False,
 ) -> Callable[[str], None]:
     """One pytest test for each check: write ``test_acme = conformance_tests("acme")``.
 
@@ -68,6 +72,7 @@ def conformance_tests(
         timeout=timeout,
         expected_failures=expected_failures,
         full=full,
+        quick=quick,
     )
     # Not before the first test, because a fixture may be what registers the name.
     session = functools.cache(lambda: _session(accelerator, registry, options))
