@@ -16,6 +16,7 @@ from tests.support.backends import Host, Recording, registry_with
 from torchbay import MisconfigurationException, Spec, UnknownNameError
 from torchbay.testing import check_accelerator, conformance_tests
 from torchbay.testing.checks.outcomes import Fault, Outcome
+from torchbay.testing.checks.table import CHECKS, GROUPS
 from torchbay.testing.running.execution import Executor
 
 
@@ -154,7 +155,9 @@ def test_gradients_that_are_not_averaged_fail():
 
 @pytest.mark.slow
 def test_the_cpu_conforms_and_is_called_the_cpu():
-    report = check_accelerator("cpu")
+    # Of the operators, only plain samples: here the CPU is compared with itself.
+    left_out = [name for name, check in CHECKS.items() if check.group in ("models", "distributed")]
+    report = check_accelerator("cpu", only=[*GROUPS, "memory", *left_out], quick=True)
     assert report.passed, str(report)
     assert {"layer_norm", "lstm", "all_reduce", "strategies", "gradient_sync"} <= {
         *statuses(report, "passed")

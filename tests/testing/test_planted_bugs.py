@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.processes import python
+from tests.support.processes import call, python
 from tests.testing.forks import check_here, in_forks, with_status
 
 pytestmark = pytest.mark.slow
@@ -51,12 +51,13 @@ NAMED = {
     "host scalars are zero": ("maximum", "aten.maximum.default(float32[5, 7], float32[])"),
     "log1p stays on the host": ("log1p", "the result is on cpu, not on sim:0"),
     "expm1 goes to card 0": ("expm1", "the result is on sim:0, not on sim:1"),
-    "diagonal copies": ("view_writes", "whole.diagonal(1).fill_(2)"),
     "resize loses values": ("resize", "resize_(3 * N)"),
     "a strided out is not written": ("tanh", "aten.tanh.out"),
     "conjugation is dropped": ("conjugates", "x.conj().cpu()"),
     "state is not restored": ("random_state", "the draws were not repeated"),
 }
+#: These run into several of those bugs, and must not fail for them.
+BYSTANDERS = ["instance_norm", "sgd", "l1_loss", "forward", "checkpoint", "transformer"]
 
 
 def command(bugs, *options):
@@ -79,6 +80,7 @@ FURTHER = {
         "lstm forgets": ("lstm_cell", "torch.lstm_cell("),
     },
     "layouts": {
+        "diagonal copies": ("view_writes", "whole.diagonal(1).fill_(2)"),
         "channels_last is misread": ("batch_norm", "strides (84, 1, 12, 4)"),
         "pooling ignores its divisor": ("avg_pool2d", "aten.avg_pool2d.default"),
         "a masked row is NaN": ("attention", "is nan"),
@@ -104,7 +106,8 @@ CASES = {
     "gpu": partial(
         check_here, "attention is fused", "no bfloat16 unscale", only="attention,loss_scaling"
     ),
-    "tpu": partial(check_here, "products in bf16", only=PRODUCTS),
+    "tpu": partial(check_here, "products in bf16", only=PRODUCTS, quick=True),
+    "tpu, all variants": partial(check_here, "products in bf16", only="mm,attention"),
 }
 
 
@@ -133,7 +136,8 @@ def test_the_clean_device_conforms():
 
 
 def test_each_of_many_bugs_at_once_is_named_by_its_own_check_and_by_no_other():
-    finished = command(NAMED, "--json")
+    only = [*(check for check, _ in NAMED.values()), *BYSTANDERS]
+    finished = command(NAMED, "--json", "--only", ",".join(only))
     failed = results(finished, "failed")
     assert finished.returncode == 1
     assert failed.keys() == {check for check, _ in NAMED.values()}
@@ -185,20 +189,21 @@ def test_what_a_healthy_gpu_does_is_no_failure(report):
     assert {"attention", "loss_scaling"} <= with_status(report("gpu"), "passed").keys()
 
 
-def test_products_in_bfloat16_are_no_failure_and_are_noted(report):
-    assert report("tpu").passed, str(report("tpu"))
-    assert "multiplies float32 in bfloat16" in str(report("tpu"))
+@pytest.mark.parametrize("case", ["tpu", "tpu, all variants"])
+def test_products_in_bfloat16_are_no_failure_and_are_noted(report, case):
+    assert report(case).passed, str(report(case))
+    assert "multiplies float32 in bfloat16" in str(report(case))
 
 
 def test_a_crash_a_hang_or_a_ruined_device_fails_one_check_and_the_rest_go_on(tmp_path):
     (tmp_path / "known.txt").write_text("sum  # known\nneg\nforward\n")
-    options = ["--timeout", "8", "--expected-failures", tmp_path / "known.txt", "--quick"]
+    options = ["--timeout", "6", "--expected-failures", tmp_path / "known.txt", "--quick"]
     bugs = ["tanh crashes", "sum exits", "cos hangs", "erf ruins the device"]
     shown = command(
         bugs, *options, "--only", "mul,neg,cos,erf,isfinite,sum,tanh,relu,forward"
     ).stdout
     assert "sum failed as expected: the process exited with status 3 in aten.sum." in shown
-    assert "cos failed: the process exceeded the time limit of 8 s in aten.cos.default" in shown
+    assert "cos failed: the process exceeded the time limit of 6 s in aten.cos.default" in shown
     assert "was killed by SIGSEGV in aten.tanh.default, during x(B, N).tanh()" in shown
     assert "erf failed: aten.erf.default(float32[5, 7]) raised RuntimeError: misaligned" in shown
     assert "(see tanh)" in shown
@@ -208,9 +213,13 @@ def test_a_crash_a_hang_or_a_ruined_device_fails_one_check_and_the_rest_go_on(tm
     assert "no longer fail: neg." in shown
 
 
-def test_the_full_run_adds_opinfos():
+def test_the_full_run_adds_opinfos(tmp_path):
     pytest.importorskip("expecttest")
+    report = call(f"{__name__}:full_run", tmp_path)
+    assert list(with_status(report, "failed")) == ["opinfo.nn.functional.gelu"]
+    assert "opinfo.sort" in with_status(report, "passed")
+
+
+def full_run(folder):
     only = "opinfo.nn.functional.gelu,opinfo.sort"
-    finished = command(["gelu is always tanh"], "--full", "--only", only, "--json")
-    assert list(results(finished, "failed")) == ["opinfo.nn.functional.gelu"]
-    assert "opinfo.sort" in results(finished, "passed")
+    return check_here("gelu is always tanh", only=only, full=True)

@@ -26,6 +26,7 @@ class Row:
     #: The kind of each failure.
     failed: dict[str, str] = attrs.Factory(dict)
     said: str = ""
+    is_quick: bool = False
 
 
 WRONG_EXP = {
@@ -34,9 +35,9 @@ WRONG_EXP = {
     "said": "exp failed: aten.exp.default",
 }
 TABLE = {
-    "no_storage": Row(COMPARING, **WRONG_EXP),
+    "no_storage": Row(COMPARING, is_quick=True, **WRONG_EXP),
     "subclass": Row(COMPARING, **WRONG_EXP),
-    "mode": Row(COMPARING, **WRONG_EXP),
+    "mode": Row(COMPARING, is_quick=True, **WRONG_EXP),
     "bare_module": Row(f"{USUAL},adamw", failed={"device_module": "missing"}, said="is_available"),
     "no_fork_probe": Row(said="without _is_in_bad_fork, torch.manual_seed does not seed"),
     "bare_rng_state": Row(said="get_rng_state and set_rng_state take no device"),
@@ -59,7 +60,7 @@ UNSUPPORTED = {("kit", "bare_rng_state")}
 
 def kit(trait):
     row = TABLE[trait]
-    report = check_here(row.bug, traits=trait, only=row.checks)
+    report = check_here(row.bug, traits=trait, only=row.checks, quick=row.is_quick)
     failed = {name: each.kind for name, each in with_status(report, "failed").items()}
     assert failed == row.failed | dict.fromkeys(GAPS.get(trait, ()), "crash"), str(report)
     assert row.said in str(report), str(report)

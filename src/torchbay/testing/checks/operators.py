@@ -1,6 +1,5 @@
 """The checks of the operator table."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +20,7 @@ _PRODUCTS = Sample("c(N, K) @ c(K, N), F.conv2d(c(b, C, H, H), c(C, C, 3, 3))", 
 #: In these, rounding errors grow from kernel to kernel, or equal values may be taken in any order.
 _UNSTABLE = ("extreme", "broadcast")
 #: What these find does not depend on the type.
-_FLOAT32_ONLY = ("mixed", "single", "second_device")
+_FLOAT32_ONLY = ("mixed", "single", "second_device", "broadcast", "empty")
 _EDGE_REMEDIES = {
     **dict.fromkeys(LAYOUTS, "Follow each tensor's strides and offset, or copy it first."),
     "empty": "Give the CPU's result for an input with no elements, without launching a kernel.",
@@ -174,14 +173,20 @@ def _classified(fault: Fault, sample: Sample) -> Fault:
 def _time(sample: Sample, subject: Subject) -> None:
     backend = subject.backend()
     subject.tracker.step(_describe(sample), is_unusual=True)
-    with contextlib.suppress(RuntimeError):  # A small device may have no room for it.
-        on_host = sample.seconds(_HOST, lambda device: None)
+    on_host = sample.seconds(_HOST, lambda device: None)
+    try:
         subject.seen.device_seconds = subject.run(
             lambda worker: sample.seconds(worker.device, subject.waiter(backend)),
             is_tracked=False,
             backend=backend,
         )
-        subject.seen.cpu_seconds = on_host
+    except torch.OutOfMemoryError:
+        return  # A small device is not wrong.
+    except RuntimeError as error:
+        detail = f"{_describe(sample)}: it raised {describe_error(error).splitlines()[0]}"
+        reproduction = _reproduction(sample, _HOST, subject)
+        raise FaultsError([Fault.of_error(error, detail, reproduction)]) from error
+    subject.seen.cpu_seconds = on_host
 
 
 def _describe(sample: Sample) -> str:

@@ -38,7 +38,7 @@ def falls_back(
         return has_fallback(device) or None
     if not has_fallback(device):
         return False
-    parts = _Parts()
+    parts = _Parts()  # type: ignore[no-untyped-call]  # torch's modes have no annotations.
     with contextlib.suppress(RuntimeError, TypeError):  # The real call reports errors.
         spares = {id(each): each.clone() for each in written(operator, args, kwargs)}
         args, kwargs = map_arguments(lambda each: spares.get(id(each), each), args, kwargs)

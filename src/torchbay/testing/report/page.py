@@ -114,7 +114,7 @@ def _chart(operators: Sequence[CheckResult]) -> Iterator[Element]:
         share = (math.log10(seconds) - low) / (high - low)
         return _tag("div", css=f"bar {css}", style=f"width: {share:.1%}")
 
-    rows = (
+    rows: Iterator[list[str | Element]] = (
         [result.name, _tag("div", bar(device, "device"), bar(cpu, "cpu")), times(result)]
         for result, device, cpu in sorted(timed, key=lambda each: each[2] / each[1])
     )

@@ -10,6 +10,7 @@ import attrs
 from torchbay.testing.checks import opinfo
 from torchbay.testing.checks.outcomes import REMEDIES, Fault, Observations, Outcome
 from torchbay.testing.checks.table import CHECKS, GATES, Check, check_named
+from torchbay.testing.comparison.differences import ROUNDED_TOLERANCES
 from torchbay.testing.report import CheckResult, Report, Status
 from torchbay.testing.running.execution import Executor
 from torchbay.testing.running.options import QUICK_LEAVES_OUT, Options
@@ -35,10 +36,11 @@ def _owner(operator: str) -> str:
 
 
 def _falls_back(check: str, fallbacks: Mapping[str, bool]) -> bool | None:
-    """The check's own operator decides, and not those that its samples use on the way."""
+    """The check's own forward operator decides, and not those that its samples use on the way."""
     own = [each for each in fallbacks if _owner(each) == check and not each.endswith("out")]
-    functional = [each for each in own if not each.split(".")[1].endswith("_")]
-    deciding = functional or own or list(fallbacks)
+    forward = [each for each in own if "backward" not in each]
+    functional = [each for each in forward if not each.split(".")[1].endswith("_")]
+    deciding = functional or forward or list(fallbacks)
     return any(fallbacks[each] for each in deciding) if deciding else None
 
 
@@ -152,7 +154,10 @@ class Session:
         self, check: Check, status: Status, detail: str, outcome: Outcome | None = None
     ) -> CheckResult:
         seen = outcome.seen if outcome else Observations()
-        is_operator = check.group == "operators"
+        fallback = _falls_back(check.name, seen.fallbacks) if check.group == "operators" else None
+        others = [name for name, it in seen.fallbacks.items() if it and _owner(name) == check.name]
+        if status == "passed" and others and not fallback:
+            detail += f"; {', '.join(sorted(others))} ran through a fallback"
         return CheckResult(
             check.name,
             status,
@@ -160,7 +165,7 @@ class Session:
             group=check.group,
             is_expected_to_fail=check.name in self._options.expected_failures,
             seconds=outcome.seconds if outcome else 0.0,
-            fallback=_falls_back(check.name, seen.fallbacks) if is_operator else None,
+            fallback=fallback,
             device_seconds=seen.device_seconds,
             cpu_seconds=seen.cpu_seconds,
             cells=tuple(seen.cells),
@@ -205,8 +210,10 @@ class Session:
             yield "No operator was compared with the CPU."
         for warning in dict.fromkeys(text for each in seen for text in each.warnings):
             yield f"A warning came up: {warning}"
-        if formats := " or ".join(sorted({name for each in seen for name in each.roundings})):
-            yield f"The device multiplies float32 in {formats}, and the checks allowed for that."
+        # The coarsest, because a result of one element can match a finer format by chance.
+        if formats := {name for each in seen for name in each.roundings}:
+            coarsest = max(formats, key=ROUNDED_TOLERANCES.__getitem__)
+            yield f"The device multiplies float32 in {coarsest}, and the checks allowed for that."
         if reason := self._executor.why_in_process:
             yield f"The checks ran in this process, with no time limit: {reason}."
         if self._unjudged and self._results["availability"].status == "passed":
