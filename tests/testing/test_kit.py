@@ -144,7 +144,7 @@ def test_a_broken_backend_fails_with_a_remedy(check):
     assert result.remedy
     assert result.reproduction
     with pytest.raises(pytest.fail.Exception, match=said):
-        conformance_tests(build())(check)
+        conformance_tests(build(), only=check)(check)
 
 
 @pytest.mark.slow

@@ -118,7 +118,8 @@ def _run(
 ) -> _Run:
     cell = type_name(sample.dtype), sample.variant
     reproduction = _reproduction(sample, device, subject)
-    is_unusual = cell != ("float32", "plain") or sample.is_edge
+    is_first = any(sample.call == calls[0] for calls in operator_table().values())
+    is_unusual = cell != ("float32", "plain") or not is_first
     subject.tracker.step(_describe(sample), reproduction, is_unusual=is_unusual, cell=cell)
     mode = subject.comparing()
     try:

@@ -67,7 +67,7 @@ class Tracker:
 @attrs.frozen
 class Crash:
     fault: Fault
-    #: Whether the inputs were of a kind that ordinary runs do not have, such as empty ones.
+    #: Whether the inputs may be of a kind that ordinary runs do not have, such as empty ones.
     is_unusual: bool
     cells: list[Cell]
 

@@ -36,6 +36,7 @@ from torchbay.testing.checks.outcomes import (
 from torchbay.testing.checks.subject import Subject, is_working
 from torchbay.testing.checks.table import check_named
 from torchbay.testing.checks.tracker import Tracker, read_crash
+from torchbay.testing.report import Cell
 from torchbay.testing.running.target import Target
 
 #: The time that a child gets for its imports, which are no part of any check.
@@ -66,6 +67,7 @@ class Executor:
         self._child: ChildProcess | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._fatal: dict[str, Fault] = {}
+        self._crashed: set[str] = set()
         #: Why the checks have to run in this process, if they do.
         self.why_in_process: str | None = None
         try:
@@ -142,8 +144,12 @@ class Executor:
         if not was_settled and collectives.is_settled(request.check, request.folder):
             return self._run_in_child(request)
         crash = read_crash(request.folder, cause, remedy)
-        if crash.fault.operator and not crash.is_unusual:  # Or the models could never be judged.
-            self._fatal[crash.fault.operator] = crash.fault
+        if operator := crash.fault.operator:
+            is_plain = crash.cells == [Cell("float32", "plain", passed=False)]
+            # Not after one unusual call, or the models could never be judged.
+            if not crash.is_unusual or (is_plain and operator in self._crashed):
+                self._fatal[operator] = crash.fault
+            self._crashed.add(operator)
         seen = Observations(cells=crash.cells)
         return Outcome("failed", faults=(crash.fault,), seen=seen, seconds=seconds)
 
