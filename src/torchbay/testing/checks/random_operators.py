@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchbay.engine.worker import Worker
 from torchbay.testing.checks.outcomes import expect
-from torchbay.testing.checks.subject import Subject
+from torchbay.testing.checks.subject import Subject, one_thread
 from torchbay.testing.comparison.differences import type_name
 from torchbay.testing.comparison.dispatch import is_on
 
@@ -120,6 +120,7 @@ DISTRIBUTIONS = {
 }
 
 
+@one_thread()
 def check(name: str, subject: Subject) -> str:
     dtypes = subject.dtypes()
 
