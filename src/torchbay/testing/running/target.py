@@ -10,7 +10,7 @@ import attrs
 
 from torchbay.accelerators.vendor import provider_of, vendor_kind
 from torchbay.core.registry import Registry
-from torchbay.core.spec import Spec
+from torchbay.core.spec import Spec, shown_params
 from torchbay.errors import TorchbayError
 from torchbay.protocols import Accelerator
 from torchbay.selection.backend import Backend
@@ -87,5 +87,5 @@ def _source_of(spec: Spec[Accelerator]) -> list[str]:
     module, name = (getattr(spec.factory, each, "") for each in ("__module__", "__qualname__"))
     if module == "__main__" or not hasattr(sys.modules.get(module), name):
         return ["backend = ...  # The Spec."]
-    params = "".join(f", {key}={value!r}" for key, value in spec.init_params.items())
+    params = "".join(f", {key}={text}" for key, text in shown_params(spec).items())
     return [f"from {module} import {name}", f"backend = torchbay.Spec.of({name}{params})"]
