@@ -110,7 +110,8 @@ def rank(folder):
     stopper = StopsOnRank1()
     fit(net(), loader(99, 2), callbacks=[stopper])
     seen["stopped at"] = stopper.step
-    seen["stream"] = fit(net(), DataLoader(Stream([range(10), range(10, 16), []]), 2))[0]
+    uneven = DataLoader(Stream([range(10), range(10, 16), []]), 2)
+    seen["stream"] = fit(net(), uneven, shard=False)[0]
     seen["list"] = fit(net(), list(loader(26, BATCH)))[0]
     for strategy, other in zip(STRATEGIES, STRATEGIES[::-1], strict=True):
         own = seen[strategy] = {name: case(name, BATCH, strategy=strategy) for name in CASES}
