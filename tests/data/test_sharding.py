@@ -69,7 +69,7 @@ def on_ranks(ranks, job, *, devices=1):
 
 
 def weighted_batches(loader):
-    return shares(loader, takes_means=False)
+    return shares(loader, "ignore")
 
 
 def as_list(record):

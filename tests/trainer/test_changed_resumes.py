@@ -1,16 +1,20 @@
 """A resume does what the script now says, and destroys nothing."""
 
+import collections
 import os
+import random
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.optim import lr_scheduler as schedulers
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.support.training import assert_same, fit, loader, net
-from tests.trainer.test_recipes import on
-from torchbay import CheckpointError, EarlyStopping, KeepCheckpoints
+from tests.support.training import assert_same, fit, loader, net, samples, sgd, step
+from tests.trainer.test_recipes import on, trainer
+from torchbay import CheckpointError, EarlyStopping, KeepCheckpoints, TorchbayError
 
 SCHEDULES = [
     lambda n: None,
@@ -164,3 +168,165 @@ def test_a_callback_that_fails_at_an_epochs_end_does_not_cost_that_epoch(tmp_pat
     mended = on(epoch_end=lambda event: calls.append(event.step), step_end=calls.append)
     fit(net(), loader(8, 4), callbacks=[mended], **options)
     assert calls == [2]
+
+
+def test_a_fork_deletes_no_file_of_its_parent(tmp_path):
+    def run(folder, epochs, resume):
+        keeper = KeepCheckpoints(tmp_path / "kept")
+        options = {"checkpoint_dir": tmp_path / folder, "callbacks": [keeper], "resume": resume}
+        fit(net(), loader(4, 4), loader(4, 4), max_epochs=epochs, **options)
+        return keeper.best_path
+
+    parents = run("parent", 1, False)
+    assert run("fork", 1, parents) == parents
+    assert run("fork", 2, True).name == "step-2.pt"
+    assert [parents, run("fork", 3, True)] == sorted(tmp_path.glob("kept/*.pt"))
+
+
+def test_a_new_schedule_keeps_what_the_optimizer_has_counted(tmp_path):
+    class Counting(torch.optim.SGD):
+        def __init__(self, parameters):
+            super().__init__([{"params": parameters, "count": 0}])
+
+        def step(self):
+            self.param_groups[0]["count"] += 1
+
+    for steps in (2, 5):
+        options = {"scheduler": SCHEDULES[1](steps), "checkpoint_dir": tmp_path, "resume": True}
+        fit(net(), loader(8, 4), optimizer=Counting, max_steps=steps, **options)
+    assert torch.load(tmp_path / "last.pt")["optimizer"]["param_groups"][0]["count"] == 5
+
+
+def test_a_rate_that_the_first_release_saved_is_kept(tmp_path):
+    options = {"checkpoint_dir": tmp_path, "resume": True}
+    halving = on(step_end=lambda event: event.optimizer.param_groups[0].update(lr=0.05))
+    fit(net(), loader(8, 4), max_steps=1, callbacks=[halving], **options)
+    saved = torch.load(tmp_path / "last.pt")
+    del saved["trainer"]["hyperparameters"]
+    torch.save(saved, tmp_path / "last.pt")
+    with pytest.warns(UserWarning, match="saved lr of group 0"):
+        fit(net(), loader(8, 4), max_steps=2, **options)
+    assert torch.load(tmp_path / "last.pt")["optimizer"]["param_groups"][0]["lr"] == 0.05
+
+
+class Numbers(IterableDataset):
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        info = get_worker_info()
+        return iter(torch.arange(12).chunk(info.num_workers)[info.id] if info else range(12))
+
+
+def seen_in(batches, folder, seen, *, has_total=False, **options):
+    def note(model, batch):
+        seen.extend(batch.tolist())
+        return model(torch.ones(6)).sum()
+
+    own = trainer(checkpoint_dir=folder, **options)
+    cycle = (lambda o: schedulers.OneCycleLR(o, 0.1, own.total_steps)) if has_total else None
+    own.fit(net(), batches, step=note, optimizer=sgd, scheduler=cycle, resume=True)
+
+
+UNEVEN = torch.arange(12).split([1, 2, 4, 5])
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital'")
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (lambda: DataLoader(Numbers(), 2, num_workers=2), lambda: DataLoader(Numbers(), 2)),
+        (
+            lambda: DataLoader(Numbers(), 2, num_workers=2),
+            lambda: DataLoader(Numbers(), 4, num_workers=2),
+        ),
+        (lambda: list(UNEVEN), lambda: [UNEVEN[at] for at in (1, 0, 3, 2)]),
+    ],
+)
+def test_another_order_starts_the_epoch_again(tmp_path, before, after):
+    seen_in(before(), tmp_path, [], max_steps=2)
+    with pytest.warns(UserWarning, match="another order"):
+        seen_in(after(), tmp_path, seen := [])
+    assert sorted(seen) == list(range(12))
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital'")
+def test_a_loader_that_rejects_its_state_is_read_again(tmp_path):
+    seen = []
+    seen_in(StatefulDataLoader(range(12), 2), tmp_path, seen, max_steps=3)
+    seen_in(StatefulDataLoader(range(12), 2, num_workers=1), tmp_path, seen)
+    assert seen == list(range(12))
+
+
+def test_total_steps_is_refused_for_an_epoch_of_another_length(tmp_path):
+    seen_in(DataLoader(range(12), 2), tmp_path, [], has_total=True)
+    with pytest.raises(CheckpointError, match=r"had 6 steps and now has 3.*max_steps"):
+        seen_in(DataLoader(range(12), 4), tmp_path, [], has_total=True, max_epochs=3)
+    seen_in(DataLoader(range(12), 4), tmp_path, seen := [], has_total=True, max_steps=9)
+    assert seen == list(range(12))
+
+
+def test_a_fit_that_outruns_total_steps_is_saved_and_refused(tmp_path):
+    batches, seen = DataLoader(Numbers(), 4, num_workers=2), []
+    with pytest.raises(TorchbayError, match=r"total_steps=3.*max_steps"):
+        seen_in(batches, tmp_path, seen, has_total=True)
+    seen_in(batches, tmp_path, seen, has_total=True, max_steps=4)
+    assert sorted(seen) == list(range(12))
+
+
+@pytest.mark.parametrize("mode", [True, False])
+def test_a_part_that_a_callback_thaws_resumes_in_its_mode(tmp_path, mode):
+    def run(folder, epochs):
+        model = net(torch.nn.Dropout())
+        model[0].eval().requires_grad_(False)
+        thaw = on(epoch_end=lambda event: event.model[0].train(mode).requires_grad_())
+        options = {"checkpoint_dir": tmp_path / folder, "callbacks": [thaw], "resume": True}
+        return fit(model, loader(8, 4), max_epochs=epochs, **options)[0]
+
+    run("broken", 1)
+    assert_same(run("broken", 2), run("whole", 2))
+
+
+def test_saving_asks_only_for_the_samplers_keys(tmp_path):
+    rows = dict(enumerate(samples(8), 1000))
+    batches = DataLoader(rows, 2, sampler=list(rows))
+    fit(net(), batches, batches, max_steps=3, checkpoint_dir=tmp_path)
+    found, _ = fit(net(), batches, batches, checkpoint_dir=tmp_path, resume=True)
+    assert_same(found, fit(net(), batches)[0])
+
+
+def test_only_the_changed_loaders_scores_are_forgotten(tmp_path):
+    def epochs(other, limit):
+        stopping = EarlyStopping("val/same/loss", patience=2, min_delta=99)
+        options = {"checkpoint_dir": tmp_path, "callbacks": [stopping], "resume": True}
+        named = {"same": loader(4, 4), "other": loader(other, 4)}
+        return len(fit(net(), loader(4, 4), named, max_epochs=limit, **options)[1])
+
+    epochs(4, 2)
+    with pytest.warns(UserWarning, match="validation data has changed"):
+        assert epochs(8, 9) == 3
+
+
+def test_what_a_batch_holds_beside_its_items_is_no_change(tmp_path):
+    def batches():
+        made = [collections.UserDict(x=each) for each in torch.ones(3, 2, 6)]
+        made[0].encodings = random.SystemRandom().random()
+        return made
+
+    for steps in (1, 3):
+        history = trainer(checkpoint_dir=tmp_path, max_steps=steps).fit(
+            net(), batches(), step=lambda m, b: m(b["x"]).sum(), optimizer=sgd, resume=True
+        )
+    assert len(history) == 1
+    assert torch.load(tmp_path / "last.pt")["loader"]["done"] == 6
+
+
+def test_a_mistake_in_validation_costs_no_training(tmp_path):
+    with pytest.raises(TorchbayError):
+        trainer(checkpoint_dir=tmp_path).fit(
+            net(), loader(8, 4), loader(4, 4), step=step, val_step=lambda *_: "", optimizer=sgd
+        )
+    found = fit(net(), loader(8, 4), loader(4, 4), checkpoint_dir=tmp_path, resume=True)
+    whole = fit(net(), loader(8, 4), loader(4, 4))
+    assert_same(found[0], whole[0])
+    assert found[1] == whole[1]

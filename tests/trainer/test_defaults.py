@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.support.training import assert_same, fit, loader, net, plain_loop, seeded, sgd
+from tests.trainer.test_recipes import on, trainer
 from torchbay import MisconfigurationException, Trainer
 
 
@@ -106,3 +108,48 @@ def test_a_refusal_in_validation_keeps_the_epoch(tmp_path):
         trained_on(train, steps, folder=tmp_path, val_loader=tokens([0, -100]))
     (row,) = trained_on(train, steps, folder=tmp_path, val_loader=train[:1], resume=True)
     assert (len(steps), set(row)) == (3, {"train/loss", "val/loss"})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optimizer": lambda each: sgd([p for name, p in each.named() if name.startswith("1.")])},
+        {"callbacks": [on(fit_start=lambda event: event.model[0].requires_grad_(False))]},
+    ],
+)
+def test_a_part_that_is_not_trained_stays_in_eval_mode(options):
+    model = net(nn.BatchNorm1d(8))
+    model[0].eval()
+    assert fit(model, loader(8, 4), **options)[0]["0.1.num_batches_tracked"] == 0
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital'")
+def test_a_function_cannot_hide_a_shuffle_from_predict():
+    with pytest.raises(MisconfigurationException, match="shuffling off"):
+        trainer().predict(
+            net(), lambda _: StatefulDataLoader(range(8), 4, shuffle=True), step=lambda _, b: b
+        )
+
+
+def test_skipped_labels_matter_only_to_a_mean():
+    def evaluate(**means):
+        return trainer().evaluate(
+            net(),
+            [torch.tensor([[1, -100], [1, 1]])],
+            step=lambda _, batch: {"labels": batch, **means},
+            compute_metrics=lambda rows: {"rows": len(rows["labels"])},
+        )
+
+    assert evaluate() == {"rows": 2}
+    with pytest.raises(MisconfigurationException, match="batch_weight"):
+        evaluate(loss=1.0)
+
+
+def test_batches_that_are_all_squeezed_still_give_rows():
+    found = trainer().evaluate(
+        net(),
+        DataLoader(torch.arange(4.0)),
+        step=lambda _, batch: {"guess": batch.squeeze()},
+        compute_metrics=lambda rows: {"most": rows["guess"].max()},
+    )
+    assert found["most"] == 3

@@ -44,6 +44,7 @@ def trainer_state(state: State) -> State:
         "validation": {},
         "hyperparameters": None,
         "owed_calls": [],
+        "modes": None,
     }
     added |= {"run": None, "is_epoch_trained": False, "val_data": None, "own_callbacks": []}
     history = state["history"]
@@ -55,6 +56,11 @@ def trainer_state(state: State) -> State:
 def log_state(state: State) -> State:
     """For `CSVLogger`."""
     return {"before": None, "rows": "", **state}
+
+
+def keeper_state(state: State) -> State:
+    """For `KeepCheckpoints`."""
+    return {"parents": [], **state}
 
 
 def kept_index(text: str) -> str:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import os
 import re
 import types
 from collections.abc import Collection, Iterator
@@ -13,10 +14,13 @@ import attrs
 HIDDEN = "<hidden>"
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_ANYWHERE = re.compile(r"secret(?!ar)|passw(or)?d|passphrase|credential|authorization")
+_ANYWHERE = re.compile(
+    r"secret(?!ar)|passw(or)?d|passphrase|credential|authorization|connection_string"
+)
 _AT_THE_END = re.compile(r"(api|access|auth|private)?(key|token)|auth|pwd|pass|cookie|dsn")
 #: A key or a token of these kinds is data, as in ``sort_key`` and ``pad_token``.
 _HARMLESS = {"bos", "cache", "cls", "eos", "mask", "pad", "per", "public", "sep", "sort", "unk"}
+_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 _MOST_PARTS = 10_000
 #: A shorter secret is hidden only in quotes, because its letters also occur by chance.
 _DISTINCTIVE = 6
@@ -59,6 +63,7 @@ def secrets_in(value: object, *, is_secret: bool = False) -> set[str | bytes]:
         each, is_secret = queue.popleft()
         if isinstance(each, str | bytes):
             found.update([each] if is_secret and each else [])
+            found.update(_URL_PASSWORD.findall(each[:_MOST_PARTS]) if isinstance(each, str) else [])
             continue
         hidden = hidden_fields(type(each))
         for name, part in itertools.islice(_parts(each), room):
@@ -84,7 +89,7 @@ def safe_repr(value: object) -> str:
 
 
 def _parts(value: object) -> Iterator[tuple[object, object]]:
-    """What a value holds, each with its name or ``None``. No code of the value's own is run."""
+    """What a value holds, each with its name or ``None``. No code of the user's is run."""
     cls = type(value)
     if issubclass(cls, type | types.ModuleType | types.FunctionType):
         return
@@ -92,6 +97,10 @@ def _parts(value: object) -> Iterator[tuple[object, object]]:
         yield from value.keywords.items()
     if issubclass(cls, dict):
         yield from dict.items(value)  # type: ignore[arg-type]  # Its class was tested.
+    elif cls is types.MappingProxyType or value is os.environ:
+        yield from value.items()  # type: ignore[attr-defined]  # Its class was tested.
+    if type(value) is tuple and len(value) == 2 and is_secret_name(value[0]):  # Such as a header.
+        yield value[0], value[1]
     for base in (list, tuple):
         if issubclass(cls, base):
             names = itertools.chain(getattr(cls, "_fields", ()), itertools.repeat(None))

@@ -1,10 +1,11 @@
 """A plain DataLoader with a batch sampler. Its indices are split, so a rank loads only its own."""
 
 import itertools
-import numbers
 import operator
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
+
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from torchbay.data.batches import clone
 from torchbay.data.dataloaders import (
@@ -29,6 +30,8 @@ from torchbay.distributed.digests import digest
 B = TypeVar("B")
 
 _SAMPLES_IN_OUTLINE = 16
+#: With any other sampler, the data set's keys need not be the numbers below its length.
+_WHOLE_RANGE = (SequentialSampler, RandomSampler, DistributedSampler)
 _INDICES = operator.attrgetter("indices")
 
 
@@ -39,8 +42,8 @@ class IndexedSource(Generic[B]):
         self._relay = Relay()
         is_pinned = config.pinned or loader.pin_memory
         self._collates = (is_pinned or not gives_new_batches(loader)) and is_plain(loader)
-        self._given = loader
-        self._loader = self._copy()
+        self.loader = loader
+        self._own = self._copy()
         self._head: Indices = []
         self._outline: Outline | None = None
         self._looked_at: tuple[Position, EpochIndices] | None = None
@@ -57,7 +60,7 @@ class IndexedSource(Generic[B]):
         self.look_ahead(start)
         assert self._looked_at is not None
         epoch, self._looked_at = self._looked_at[1], None
-        self._loader = keeping_workers(self._copy(), self._loader)  # set_epoch may change it.
+        self._own = keeping_workers(self._copy(), self._own)  # set_epoch may change it.
         peers = self._config.peers
         # Any: an idle rank's batches are lists of indices until it has been lent one.
         batches: Iterator[Share[Any]] = (
@@ -69,28 +72,28 @@ class IndexedSource(Generic[B]):
 
     def outline(self) -> Outline:
         if self._outline is None:
-            length, head = length_of(self._given.dataset), self._head
-            indices = head[:1]
-            if length and all(isinstance(each, numbers.Integral) for each in head):
+            length, head = length_of(self.loader.dataset), self._head
+            indices = head[:_SAMPLES_IN_OUTLINE]
+            if length and type(self.loader.sampler) in _WHOLE_RANGE and self.loader.batch_size:
                 indices = range(0, length, max(1, length // _SAMPLES_IN_OUTLINE))
             # Twice, because samples that are augmented without a seed tell nothing.
             first, second = (
-                digest(load_apart(self._given, [list(indices)] if head else [], collate_fn=_as_is))
+                digest(load_apart(self.loader, [list(indices)] if head else [], collate_fn=_as_is))
                 for _ in range(2)
             )
             content = first if first == second else None
             self._outline = Outline(length, digest(head), len(head), content)
         return self._outline
 
-    def snapshots(self, done: int, *, is_mid_window: bool) -> tuple[Snapshot, ...]:
+    def snapshots(self, done: int, *, is_ahead: bool) -> tuple[Snapshot, ...]:
         return ()
 
     def _copy(self) -> AnyDataLoader:
-        changes = collating(self._given, self._config) if self._collates else {}
-        return copy_of(self._given, **changes, **{index_sampler_name(self._given): self._relay})
+        changes = collating(self.loader, self._config) if self._collates else {}
+        return copy_of(self.loader, **changes, **{index_sampler_name(self.loader): self._relay})
 
     def _load(self, epoch: EpochIndices, start: Position) -> Iterator[Share[B]]:
-        loader, prefetch = self._loader, self._config.prefetch
+        loader, prefetch = self._own, self._config.prefetch
         # Any: a record's indices give way to the batch that is loaded for them.
         remaining: Iterator[Share[Any]] = epoch.remaining
         # A prefetching thread must not draw random numbers, for samples or for indices.

@@ -8,7 +8,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import attrs
 
@@ -31,6 +31,9 @@ from torchbay.distributed.fillers import Fillers, FillerWeight, Weight
 from torchbay.errors import MisconfigurationException
 
 B = TypeVar("B")
+
+#: What to do with a batch whose weight is in doubt, even where no batches are combined.
+Doubts: TypeAlias = Literal["refuse", "note", "ignore"]
 
 
 @attrs.frozen
@@ -120,7 +123,8 @@ class PreparedLoader(Generic[B]):
         self._labels = LabelCheck()
         self._doubt: str | None = None
         self._current: Share[B] | None = None
-        self._is_mid_window = False
+        #: Whether batches have been read that the position does not count.
+        self._is_ahead = False
         self.set_epoch(0)
 
     def weighted(self) -> Iterator[WeightedBatch[B]]:
@@ -180,7 +184,7 @@ class PreparedLoader(Generic[B]):
             ranks=self._config.peers.world_size,
             is_split=source.is_split,
             outline=source.outline() if self._done else Outline(),
-            snapshots=source.snapshots(self._done, is_mid_window=self._is_mid_window),
+            snapshots=source.snapshots(self._done, is_ahead=self._is_ahead),
         ).as_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -230,7 +234,10 @@ class PreparedLoader(Generic[B]):
     def _change_found_in(self, reading: Reading[B]) -> str | None:
         peers, source = self._config.peers, self._source
         own = self._start.change_to(
-            source.outline(), is_split=source.is_split, ranks=peers.world_size
+            source.outline(),
+            is_split=source.is_split,
+            ranks=peers.world_size,
+            is_even=reading.is_even,
         )
         if own is None and reading.skipped < reading.wanted:
             own = f"it now ends after {reading.skipped} samples"
@@ -239,12 +246,13 @@ class PreparedLoader(Generic[B]):
     def _checked(self, each: Share[B], *, is_strict: bool) -> Share[B]:
         each.doubt = self._doubt = self._doubt or each.doubt or self._labels.doubt(each.batch)
         if each.doubt and is_strict:
+            self._is_ahead = True
             is_common = self._config.peers.world_size == 1
             raise (CommonRefusal if is_common else MisconfigurationException)(each.doubt)
         return each
 
     def _pass(
-        self, *, is_strict: bool = False, holds_epoch: bool = False
+        self, doubts: Doubts = "ignore", *, holds_epoch: bool = False
     ) -> Generator[Share[B], None, None]:
         context, config = self._context, self._config
         move, mark, mark_step = context.move, context.hooks.mark, context.mark_step
@@ -252,12 +260,14 @@ class PreparedLoader(Generic[B]):
         context.listeners.setdefault(self, [])
         try:
             batches = self._open()
-            if self._batch_weight is None and (is_strict or is_shared or config.accumulate > 1):
+            is_weighed = doubts != "ignore" or is_shared or config.accumulate > 1
+            if self._batch_weight is None and is_weighed:
+                is_strict = doubts == "refuse"
                 batches = map(functools.partial(self._checked, is_strict=is_strict), batches)
             else:  # The weight is given, or is 1 whatever the batch holds.
                 batches = itertools.chain(map(_beyond_doubt, itertools.islice(batches, 1)), batches)
             for each in weigh(batches, config.peers, config.accumulate, self._batch_weight):
-                self._current, self._is_mid_window = each, not each.ends_window
+                self._current, self._is_ahead = each, not each.ends_window
                 self._done += each.global_samples
                 count += 1
                 if is_shared:
@@ -299,19 +309,29 @@ def _beyond_doubt(each: Share[B]) -> Share[B]:
 
 
 def shares(
-    loader: PreparedLoader[B], *, takes_means: bool, holds_epoch: bool = False
+    loader: PreparedLoader[B], doubts: Doubts, *, holds_epoch: bool = False
 ) -> Generator[Share[B], None, None]:
     """A pass, with each batch's figures.
 
-    With `takes_means`, a batch whose weight is in doubt is refused. With `holds_epoch`, no other
-    loader tells this one's data set an epoch, even after the pass.
+    With `holds_epoch`, no other loader tells this one's data set an epoch, even after the pass.
     """
-    return loader._pass(is_strict=takes_means, holds_epoch=holds_epoch)  # noqa: SLF001
+    return loader._pass(doubts, holds_epoch=holds_epoch)  # noqa: SLF001
 
 
 def look_ahead(loader: PreparedLoader[B]) -> None:
     """Open the next pass now, so that the ranks compare its first batches."""
     loader._source.look_ahead(loader._start)  # noqa: SLF001
+
+
+def put_back(loader: PreparedLoader[B], each: Share[B]) -> None:
+    """Leave the latest batch to a resumed run. The pass must not go on."""
+    loader._done -= each.global_samples  # noqa: SLF001
+    loader._is_ahead = True  # noqa: SLF001
+
+
+def loader_of(loader: PreparedLoader[B]) -> object:
+    """What the user passed, or what their function returned."""
+    return loader._source.loader  # noqa: SLF001
 
 
 def outline_of(loader: PreparedLoader[B]) -> Outline:

@@ -22,6 +22,8 @@ class Outline:
     covered: int = 0
     #: A digest of a few samples or batches from all over the data.
     content: str | None = None
+    #: The processes that take turns at a stream's batches.
+    readers: int | None = None
 
     def change_to(self, new: Outline) -> str | None:
         """How the data has changed, as far as that shows."""
@@ -106,10 +108,16 @@ class Position:
             method=Method(**state["method"]),
         )
 
-    def change_to(self, found: Outline, *, is_split: bool, ranks: int) -> str | None:
+    def change_to(self, found: Outline, *, is_split: bool, ranks: int, is_even: bool) -> str | None:
         """Why skipping `done` samples would not skip just those that were trained on."""
         if ranks != self.ranks and (is_split or self.is_split):
             return f"it was split among {self.ranks} rank(s), and now among {ranks}"
         if ranks > 1 and self.is_split not in (None, is_split):
             return "torchbay split it in one run, but each rank had its own shard in the other"
-        return self.outline.change_to(found)
+        before = self.outline
+        if before.readers and before.readers != (found.readers or 1):
+            return "it has another num_workers, and so another order"
+        # Only even batches, cut from one sequence, keep their order when their size changes.
+        if before.covered not in (0, found.covered) and (not is_even or (found.readers or 1) > 1):
+            return "its batches have other sizes, and may have another order"
+        return before.change_to(found)

@@ -44,9 +44,14 @@ class Reading(Generic[B]):
     #: Those that they have skipped. It differs if the data has changed.
     skipped: int
     batches: Iterator[Share[B]]
+    #: Whether the batches that were skipped are all of one size.
+    is_even: bool = True
 
 
 class Source(Protocol[B]):
+    @property
+    def loader(self) -> Iterable[B]: ...
+
     @property
     def is_split(self) -> bool:
         """Whether each rank has data of its own."""
@@ -62,5 +67,5 @@ class Source(Protocol[B]):
     def outline(self) -> Outline:
         """That of the epoch that was last read or looked at."""
 
-    def snapshots(self, done: int, *, is_mid_window: bool) -> tuple[Snapshot, ...]:
+    def snapshots(self, done: int, *, is_ahead: bool) -> tuple[Snapshot, ...]:
         """For a `Position` after `done` samples. Every rank must call it."""

@@ -38,7 +38,7 @@ class StreamSource(Generic[B]):
         renew: Callable[[Position], Iterable[B]] | None = None,
     ) -> None:
         """`renew` gives the loader for each epoch, if one pass uses it up."""
-        self._loader, self._config, self.is_split, self._renew = loader, config, is_split, renew
+        self.loader, self._config, self.is_split, self._renew = loader, config, is_split, renew
         self._reader = Reader(loader, config)
         self._list = (
             loader if type(loader) in (list, tuple) and isinstance(loader, Sequence) else None
@@ -85,7 +85,7 @@ class StreamSource(Generic[B]):
         self._looked_at = start
 
     def read(self, start: Position) -> Reading[B]:
-        config, peers, loader = self._config, self._config.peers, self._loader
+        config, peers, loader = self._config, self._config.peers, self.loader
         if start.method.draws_indices and is_indexed(loader) and loader.batch_sampler is not None:
             return IndexedSource[B](loader, config, self.is_split).read(start)
         self.look_ahead(start)
@@ -101,7 +101,9 @@ class StreamSource(Generic[B]):
         if self.is_split:
             ahead = config.accumulate if self._list is None else None
             batches = sync_batch_counts(batches, peers, ahead)
+        sizes: set[int] = set()
         for each in batches if skipped < wanted else ():
+            sizes.add(max(each.samples_by_rank, default=each.samples))
             if skipped + each.global_samples > wanted:  # The batch size has changed.
                 batches, wanted = itertools.chain([each], batches), skipped
                 break
@@ -110,15 +112,16 @@ class StreamSource(Generic[B]):
         if not self.is_split:
             batches = round_robin(batches, peers.rank, peers.world_size)
         self._reader.close()  # The pass is now that of `batches` alone, and ends with it.
-        return Reading(wanted, skipped, batches if self._list is None else map(_cloned, batches))
+        batches = batches if self._list is None else map(_cloned, batches)
+        return Reading(wanted, skipped, batches, is_even=len(sizes) <= 1)
 
-    def snapshots(self, done: int, *, is_mid_window: bool) -> tuple[Snapshot, ...]:
+    def snapshots(self, done: int, *, is_ahead: bool) -> tuple[Snapshot, ...]:
         reader, peers = self._reader, self._config.peers
         if not (reader.has_state and reader.rng):
             return ()
         own = self._snapshot if done else self._between_epochs()
         # A loader that is ahead of the training cannot tell its place. An earlier state will do.
-        is_level = not (is_mid_window or reader.is_unsettled)
+        is_level = not (is_ahead or reader.is_unsettled)
         if done and (all(peers.all_gather(is_level)) if self.is_split else is_level):
             if own := reader.snapshot(done):
                 opening = self._opening and self._opening.state
@@ -131,21 +134,24 @@ class StreamSource(Generic[B]):
         config = self._config
         if self._renew is not None:
             self._reader = Reader(self._renew(start), config)
-        elif self._has_read and start.is_repeated and isinstance(self._loader, Iterator):
+        elif self._has_read and start.is_repeated and isinstance(self.loader, Iterator):
             raise CheckpointError(
-                f"The loader has changed since the checkpoint, and a {type(self._loader).__name__} "
+                f"The loader has changed since the checkpoint, and a {type(self.loader).__name__} "
                 "cannot start its epoch again. Pass a function that returns a new one."
             )
         # Loader workers get the same seeds on all ranks, or they would not give one stream.
         has_own_seeds = start.method.reads_on_each_rank and config.shard is None
-        has_own_seeds = self.is_split or (has_own_seeds and not is_indexed(self._loader))
+        has_own_seeds = self.is_split or (has_own_seeds and not is_indexed(self.loader))
         self._reader.open(start, snapshot, worker_rank=config.peers.rank if has_own_seeds else 0)
         self._has_read = True
 
     def _resumes_from(self, start: Position, saved: Snapshot) -> bool:
         """A state may lack something, such as a shuffle buffer, and its next batch shows that."""
-        self._open(start, saved)
-        is_exact = saved.following is None or saved.following == self._following()
+        try:
+            self._open(start, saved)
+            is_exact = saved.following is None or saved.following == self._following()
+        except Exception:  # noqa: BLE001 - data that fails will do so again from the start
+            is_exact = False
         return all(self._config.peers.all_gather(is_exact))
 
     def _following(self) -> str | None:
@@ -159,11 +165,17 @@ class StreamSource(Generic[B]):
         self._outline = Outline(self._length)
         for each in self._reader.peek(1):
             found = digest(each.batch, reads_devices=False)
-            self._outline = Outline(self._length, found, each.samples)
+            self._outline = Outline(self._length, found, each.samples, readers=self._readers)
 
     @property
     def _length(self) -> int | None:
-        return length_of(self._loader.dataset) if isinstance(self._loader, DataLoader) else None
+        return length_of(self.loader.dataset) if isinstance(self.loader, DataLoader) else None
+
+    @property
+    def _readers(self) -> int | None:
+        loader = self.loader
+        is_stream = isinstance(loader, DataLoader) and not is_indexed(loader)
+        return max(1, getattr(loader, "num_workers", 1)) if is_stream else None
 
     def _between_epochs(self) -> Snapshot | None:
         """What the loader carries from one epoch into the next, such as its own count of them."""
@@ -182,12 +194,12 @@ class StreamSource(Generic[B]):
 
     def _was_read_by_every_rank(self, start: Position) -> bool:
         """Whether each rank had all of this, so that the position counts it as many times."""
-        is_stream = not (is_indexed(self._loader) or isinstance(self._loader, Sequence))
+        is_stream = not (is_indexed(self.loader) or isinstance(self.loader, Sequence))
         is_same_run = start.is_split is None and start.ranks == self._config.peers.world_size
         return is_stream and is_same_run and self._is_shared
 
     def _count_steps(self) -> int | None:
-        loader, config = self._loader, self._config
+        loader, config = self.loader, self._config
         is_sized = not isinstance(loader, DataLoader) or length_of(loader.dataset) is not None
         length = length_of(loader) if is_sized else None
         if not self.is_split:

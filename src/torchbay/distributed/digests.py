@@ -1,10 +1,11 @@
 """A digest of a value that is the same in every process."""
 
+import collections
 import hashlib
 import pickle
 import types
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -55,6 +56,10 @@ class _Hasher(pickle.Pickler):
         if isinstance(value, type | types.FunctionType):
             return value.__qualname__
         return None
+
+    def reducer_override(self, value: object) -> Any:  # Any: pickle's own protocol.
+        # A tokenizer's batch also holds encodings, which pickle differently each time.
+        return (dict, (value.data,)) if isinstance(value, collections.UserDict) else NotImplemented
 
     def _of_tensor(self, tensor: Tensor) -> str:
         if tensor.is_nested:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchbay.core.messages import first_names
+from torchbay.distributed.dtensors import is_sharded
 from torchbay.errors import MisconfigurationException
 
 
@@ -18,20 +19,24 @@ class Inventory:
     parameters: dict[int, nn.Parameter] = attrs.Factory(dict)
     modules: frozenset[nn.Module] = frozenset()
     buffers: frozenset[tuple[nn.Module, str]] = frozenset()
+    #: The names of sharded parameters, under which a strategy puts gathered copies for a while.
+    sharded: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, model: nn.Module) -> "Inventory":
         parameters = {id(each): each for each in model.parameters()}
         modules = frozenset(model.modules())
         buffers = frozenset((each, name) for each in modules for name in each._buffers)  # noqa: SLF001
-        return cls(parameters, modules, buffers)
+        named = model.named_parameters(remove_duplicate=False)
+        return cls(parameters, modules, buffers, frozenset(n for n, p in named if is_sharded(p)))
 
     def new_tensors(self, model: nn.Module) -> dict[Tensor, str]:
         """With their names. In a module that is not new, a non-persistent buffer is a cache."""
         found: dict[Tensor, str] = {}
         for path, module in model.named_modules():
             for name, each in module.named_parameters(path, recurse=False):
-                if id(each) not in self.parameters:
+                is_gathered = module in self.modules and name in self.sharded
+                if id(each) not in self.parameters and not is_gathered:
                     found.setdefault(each, name)
             for name, buffer in module.named_buffers(recurse=False):
                 is_cache = module in self.modules and name in module._non_persistent_buffers_set  # noqa: SLF001

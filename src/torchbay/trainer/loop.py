@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from torchbay.core.messages import warn
-from torchbay.data.loader import PreparedLoader, shares
+from torchbay.data.loader import PreparedLoader, put_back, shares
 from torchbay.data.sharding import Share
 from torchbay.distributed.collectives import CommonRefusal
 from torchbay.distributed.dtensors import full_tensor
@@ -19,16 +19,21 @@ from torchbay.trainer.progress import Status, progress_bar
 from torchbay.trainer.reporting import Reporter
 from torchbay.trainer.running import ModelRun
 from torchbay.trainer.schedule import Schedule
-from torchbay.trainer.settings import Recipe, Settings
+from torchbay.trainer.settings import Length, Recipe, Settings
 from torchbay.trainer.state import FitState
 from torchbay.trainer.stopping import StopVote
 
 
 class Fit:
     def __init__(
-        self, run: ModelRun, settings: Settings, recipe: Recipe, loader: PreparedLoader[object]
+        self,
+        run: ModelRun,
+        settings: Settings,
+        recipe: Recipe,
+        loader: PreparedLoader[object],
+        length: Length,
     ) -> None:
-        worker, self._loader = run.worker, loader
+        worker, self._loader, self._length = run.worker, loader, length
         self._worker, self._settings, self._recipe = worker, settings, recipe
         self._termination, self._vote = run.termination, StopVote(run)
         self._validation = (
@@ -42,11 +47,12 @@ class Fit:
         )
         # Even a context that does nothing costs a small step 2%.
         self._is_mixed = not isinstance(worker.autocast(), contextlib.nullcontext)
-        self._schedule = schedule = Schedule(recipe, self._optimizer)
+        self._schedule = schedule = Schedule(recipe, self._optimizer, length)
         callbacks = [*filter(None, [schedule.plateau]), *settings.callbacks]
         self._callbacks = Dispatcher(callbacks, worker, lambda *call: self._reporter.call(*call))
         self._means = Means(worker)
-        self._state = FitState(self._means, self._callbacks, schedule.options)
+        self._mode = TrainMode(self._model, self._optimizer)
+        self._state = FitState(self._means, self._callbacks, self._mode, schedule.options)
         parts = {"optimizer": self._optimizer, "loader": self._loader}
         self._checkpoints = Checkpoints(
             worker, settings, self._state, schedule, parts, self._model, self._validation
@@ -77,12 +83,12 @@ class Fit:
             contexts.enter_context(torch.enable_grad())
             contexts.push(lambda kind, *_: self._end(has_failed=kind is not None))
             contexts.enter_context(self._saving_before_a_refusal())
-            mode = TrainMode(self._model, contexts)
             self._start()
+            self._mode.watch(contexts, is_resumed=state.step > 0)
             # The vote is first, so that all ranks hear of a SIGTERM in the last epoch too.
             while not self._vote.passes(state.step) and state.epoch < settings.epoch_limit:
                 has_steps_left = state.step < settings.step_limit
-                if state.is_epoch_trained or (has_steps_left and self._train(mode)):
+                if state.is_epoch_trained or (has_steps_left and self._train()):
                     self._end_epoch()
                 else:
                     self._cut_epoch_short(has_trained=has_steps_left)
@@ -94,22 +100,30 @@ class Fit:
         if self._validation and (self._worker.world_size > 1 or self._state.val_data):
             self._validation.look_ahead()
             self._notice_other_validation_data()
-        self._callbacks.start(self._moment({}, is_owed=False))
+        is_fork = self._state.step > 0 and not self._checkpoints.has_last
+        self._callbacks.start(self._moment({}, is_owed=False), is_fork=is_fork)
         self._validate_if_due()  # A callback may have saved just before it.
 
-    def _train(self, mode: TrainMode) -> bool:
+    def _train(self) -> bool:
         """Go on with the epoch, and say whether its end was reached."""
         worker, optimizer, vote = self._worker, self._optimizer, self._vote
-        settings, state = self._settings, self._state
+        settings, state, mode = self._settings, self._state, self._mode
         limit, every = settings.step_limit, settings.checkpoint_every
         is_heard = self._callbacks.has("on_step_end")
         is_scheduled = self._schedule.interval == "step"
         window: list[BatchMetrics] = []
-        batches = shares(self._loader, takes_means=True, holds_epoch=True)
+        batches = shares(self._loader, "refuse", holds_epoch=True)
         with contextlib.closing(batches):
             for each in batches:
                 if not each.window_size:  # No rank has anything to learn from.
                     continue
+                if state.step == self._schedule.promised:
+                    put_back(self._loader, each)
+                    raise CommonRefusal(
+                        f"The schedule ends at total_steps={state.step}, but the fit does not: an "
+                        "epoch has started again, or has more batches than the loader's length. "
+                        "Pass max_steps in place of max_epochs."
+                    )
                 if not each.ends_window:
                     with worker.no_sync(self._model):
                         window.append(BatchMetrics(self._learn(each), each.size))
@@ -210,7 +224,8 @@ class Fit:
         state, validation = self._state, self._validation
         if validation is None or state.validated_at == state.step:
             return False
-        is_first = not validation.has_run
+        if is_first := not validation.has_run:  # A mistake in it, or in a monitor, shows only now.
+            self._checkpoints.save_last()
         state.validation, state.validated_at = validation.run(self._model), state.step
         if is_first:  # Only now is the length of a stream known.
             self._notice_other_validation_data()
@@ -218,14 +233,16 @@ class Fit:
 
     def _notice_other_validation_data(self) -> None:
         state, validation = self._state, self._validation
-        if validation and state.val_data and (change := validation.change_from(state.val_data)):
+        changes = validation.changes_from(state.val_data) if validation and state.val_data else {}
+        if change := next(filter(None, changes.values()), None):
             if self._worker.is_main:
                 warn(
                     f"The validation data has changed since the checkpoint: {change}. Early "
                     "stopping, the best checkpoint and a plateau scheduler start afresh."
                 )
             state.val_data = None
-            self._callbacks.forget_validation_scores(self._moment({}))
+            unchanged = [prefix for prefix, change in changes.items() if not change]
+            self._callbacks.forget_validation_scores(self._moment({}), unchanged)
 
     def _figures(self, norm: torch.Tensor | None) -> dict[str, object]:
         """Those of the step just taken. The scheduler is about to change the rate."""
@@ -257,4 +274,4 @@ class Fit:
         settings, state = self._settings, self._state
         latest = [{}, *state.history[-1:]][-1] | state.validation | [{}, *self._cut_rows][-1]
         epoch = int(min(state.epoch + 1, settings.epoch_limit))
-        return Status(epoch, state.step, settings.total_steps(self._loader), latest)
+        return Status(epoch, state.step, self._length.total, latest)

@@ -5,10 +5,11 @@ Modes change only through ``train()``, which a layer may override, as LoRA does 
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from torchbay.errors import MisconfigurationException
 
@@ -39,20 +40,43 @@ class TrainMode:
     must not change. Only its first gradients tell, and a teacher is then refused.
     """
 
-    def __init__(self, model: nn.Module, cleanups: contextlib.ExitStack) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self._model = model
         parts = {
             f"{path}.{name}".lstrip("."): part
             for path, parent in model.named_modules()
             for name, part in (parent.named_children() if parent.training else ())
             if not part.training
         }
-        frozen = [each for each in parts.values() if not _has_weights_to_train(each)]
+        own = {id(each) for each in model.parameters()}
+        held = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        self._trained = held & own or own  # An optimizer may hold flat copies instead.
+        frozen = [each for each in parts.values() if not self._has_weights_to_train(each)]
         with keeping_modes(layer for part in frozen for layer in part.modules()):
             model.train()
+        self._switched = {name: part for name, part in parts.items() if part.training}
+        self._first = self._in_eval_mode()
         #: The parts whose mode has changed, and that have not had a gradient yet.
-        self.doubtful = [
-            _Doubtful(name, part, cleanups) for name, part in parts.items() if part.training
-        ]
+        self.doubtful: list[_Doubtful] = []
+
+    def watch(self, cleanups: contextlib.ExitStack, *, is_resumed: bool) -> None:
+        """Call it after the callbacks have started, which may freeze more."""
+        for name, part in self._switched.items():
+            if self._has_weights_to_train(part):
+                self.doubtful.append(_Doubtful(name, part, cleanups))
+            elif part.training and not is_resumed:
+                part.eval()
+
+    def state(self) -> list[list[str]]:
+        return [self._first, self._in_eval_mode()]
+
+    def restore(self, state: Sequence[list[str]] | None) -> None:
+        """Go on in the modes that callbacks had set, unless the script now starts in others."""
+        if state and state[0] == self._first:
+            in_eval = set(state[1])
+            for name, module in self._model.named_modules():
+                if module.training == (name in in_eval):
+                    module.train(not module.training)
 
     def check(self, *, has_stepped: bool) -> None:
         """Call it before a step and after it: a strategy may drop unused gradients in between."""
@@ -61,6 +85,19 @@ class TrainMode:
             if has_stepped:
                 each.hooks.close()
                 self.doubtful.remove(each)
+
+    def _in_eval_mode(self) -> list[str]:
+        return [name for name, module in self._model.named_modules() if not module.training]
+
+    def _has_weights_to_train(self, part: nn.Module) -> bool:
+        """Norm layers are left out: their statistics are often frozen while their weights learn."""
+        return any(
+            each.requires_grad and id(each) in self._trained
+            for layer in part.modules()
+            # By name, because libraries derive their own norm layers from nn.Module.
+            if not any("Norm" in kind.__name__ for kind in type(layer).__mro__)
+            for each in layer.parameters(recurse=False)
+        )
 
 
 class _Doubtful:
@@ -92,14 +129,3 @@ def _depends_on_mode(layer: nn.Module) -> bool:
     kinds = [each for each in type(layer).__mro__ if each is not nn.Module]
     methods = (inspect.unwrap(m) for k in kinds for m in vars(k).values() if inspect.isfunction(m))
     return any("training" in getattr(getattr(m, "__code__", None), "co_names", ()) for m in methods)
-
-
-def _has_weights_to_train(part: nn.Module) -> bool:
-    """Norm layers are left out: their statistics are often frozen while their weights learn."""
-    return any(
-        each.requires_grad
-        for layer in part.modules()
-        # By name, because libraries derive their own norm layers from nn.Module.
-        if not any("Norm" in kind.__name__ for kind in type(layer).__mro__)
-        for each in layer.parameters(recurse=False)
-    )

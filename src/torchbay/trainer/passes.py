@@ -15,7 +15,7 @@ from torchbay.core.messages import short_repr
 from torchbay.data.batches import mover
 from torchbay.data.dataloaders import is_indexed
 from torchbay.data.joining import join_outputs
-from torchbay.data.loader import PreparedLoader, look_ahead, outline_of, shares
+from torchbay.data.loader import Doubts, PreparedLoader, loader_of, look_ahead, outline_of, shares
 from torchbay.data.position import Outline
 from torchbay.data.sharding import Share
 from torchbay.distributed.collectives import CommonRefusal, as_float
@@ -73,9 +73,11 @@ class Evaluator:
         means, compute = Means(self._worker), self._job.compute_metrics
         rows: list[_Output] = []
         lone: list[_Lone] = []
-        with self._running(model, takes_means=True) as steps:
+        with self._running(model, "refuse" if compute is None else "note") as steps:
             for at, each, output in steps:
                 scalars = means_of(output, has_rows=compute is not None)
+                if scalars and each.doubt:
+                    raise MisconfigurationException(each.doubt)
                 if compute is not None:
                     rows.append(self._on_host(at, each, rows_of(output)))
                 if compute is not None and each.samples == 1:
@@ -100,9 +102,9 @@ class Evaluator:
 
     def predict(self, model: nn.Module) -> object:
         outputs = []
-        with self._running(model, takes_means=False) as steps:
+        with self._running(model, "ignore") as steps:
             for at, each, output in steps:
-                if each.indices is None and _is_shuffled(loader := self._job.loader):
+                if each.indices is None and _is_shuffled(loader := loader_of(self.loader)):
                     raise MisconfigurationException(
                         "torchbay cannot tell which samples are in the batches of the "
                         f"{type(loader).__name__}, so it cannot put the predictions in the order "
@@ -114,7 +116,7 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _running(
-        self, model: nn.Module, *, takes_means: bool
+        self, model: nn.Module, doubts: Doubts
     ) -> Iterator[Iterator[tuple[int, Share[object], object]]]:
         """The number, the batch and the step's output, for each batch that is not a filler."""
 
@@ -129,28 +131,25 @@ class Evaluator:
 
         self.loader.set_epoch(0)
         # These take their figures from what the step returns, and a filler's is dropped.
-        is_repeatable = not takes_means or self._job.compute_metrics is not None
+        is_repeatable = doubts != "refuse"
         # no_grad, because inference_mode fails on some devices.
         with (
             in_eval_mode(model),
             torch.no_grad(),
             self._worker.fork_random(),
-            contextlib.closing(shares(self.loader, takes_means=takes_means)) as batches,
+            contextlib.closing(shares(self.loader, doubts)) as batches,
         ):
             yield steps(batches)
 
     def _unsqueeze(self, lone: list[_Lone], rows: list[_Output], means: Means) -> None:
         """A batch of one sample may have lost a dimension to ``squeeze``. The others show that."""
-        own = {
-            name: getattr(value, "ndim", None)
-            for each in rows
-            for name, value in each.value.items()
-            if each.samples > 1
-        }
-        dimensions = {
-            name: n for theirs in self._worker.all_gather(own) for name, n in theirs.items()
-        }
+        larger = [each.value for each in rows if each.samples > 1]
+        own = {name: getattr(value, "ndim", None) for row in larger for name, value in row.items()}
+        found = self._worker.all_gather((own, bool(larger)))
+        dimensions = {name: n for theirs, _ in found for name, n in theirs.items()}
         for row, scalars, size in lone:
+            if not any(has_larger for _, has_larger in found):  # A scalar may be meant either way.
+                row.update({name: torch.as_tensor(each)[None] for name, each in scalars.items()})
             row.update({name: scalars.pop(name) for name in dimensions.keys() & scalars.keys()})
             for name, value in row.items():
                 if name in dimensions and not isinstance(value, list | tuple):
@@ -214,14 +213,19 @@ class Validation:
             for name, each in self._evaluators.items()
         }
 
-    def change_from(self, saved: Mapping[str, Mapping[str, Any]]) -> str | None:
-        for prefix, now in self.data().items():
-            if before := saved.get(prefix):
-                if change := Outline(**before["outline"]).change_to(Outline(**now["outline"])):
-                    return change
-                if now["samples"] not in (None, before["samples"]):
-                    return f"it gave {before['samples']} samples, and now gives {now['samples']}"
+    def changes_from(self, saved: Mapping[str, Mapping[str, Any]]) -> dict[str, str | None]:
+        """How each loader has changed, under the prefix of its metrics."""
+        return {name: _change(saved.get(name), now) for name, now in self.data().items()}
+
+
+def _change(before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> str | None:
+    if not before:
         return None
+    if change := Outline(**before["outline"]).change_to(Outline(**now["outline"])):
+        return change
+    if now["samples"] not in (None, before["samples"]):
+        return f"it gave {before['samples']} samples, and now gives {now['samples']}"
+    return None
 
 
 def _joined(outputs: Sequence[_Output], order: Sequence[int] | None) -> object:

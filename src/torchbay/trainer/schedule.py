@@ -10,15 +10,16 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from torchbay.core.messages import describe_error, short_repr
+from torchbay.core.messages import describe_error, short_repr, warn
 from torchbay.distributed.digests import digest
 from torchbay.errors import CheckpointError, ContractError
 from torchbay.trainer.callbacks.events import Event
 from torchbay.trainer.callbacks.monitor import BuiltIn, is_from_training, monitored_value
-from torchbay.trainer.settings import Recipe
+from torchbay.trainer.settings import Length, Recipe
 
 #: What a scheduler changes as it goes, among the entries of its state that look like options.
 _PROGRESS = {"last_epoch", "best", "num_bad_epochs", "cooldown_counter", "_step_count", "_last_lr"}
+_EPOCH = "the steps in an epoch"
 _PROBED_STEPS = (0, 1, *(round(1.5**power) for power in range(2, 40)))
 
 
@@ -47,9 +48,11 @@ class Plateau(BuiltIn):
 class Schedule:
     """Create it before the optimizer's first step, and before a checkpoint is loaded."""
 
-    def __init__(self, recipe: Recipe, optimizer: Optimizer) -> None:
+    def __init__(self, recipe: Recipe, optimizer: Optimizer, length: Length) -> None:
         self._optimizer, self._has_stepped = optimizer, False
         self.scheduler = scheduler = recipe.scheduler and _checked(recipe.scheduler(optimizer))
+        #: The ``total_steps`` that the factories have read, if the loader could prove it wrong.
+        self.promised = length.promised
         self.plateau = None
         if isinstance(scheduler, ReduceLROnPlateau):
             self.plateau = Plateau(scheduler, recipe.monitor, validates=bool(recipe.validation))
@@ -63,6 +66,7 @@ class Schedule:
         self._groups = [copy.deepcopy(_options_of(each)) for each in optimizer.param_groups]
         #: What the script has asked for, by name. A checkpoint holds it for comparison.
         self.options = _named(self._groups, self._state())
+        self.options[_EPOCH] = length.of_epoch
         self.options["the schedule"] = scheduler and (
             f"{type(scheduler).__name__} by {self.interval or recipe.monitor}"
         )
@@ -91,6 +95,20 @@ class Schedule:
         groups, scheduler = self._optimizer.param_groups, self.scheduler
         before = options or _named([_options_of(each) for each in groups], state)
         changed = {name for name, now in self.options.items() if before.get(name, now) != now}
+        if _EPOCH in changed and self.promised:
+            raise CheckpointError(
+                f"An epoch had {before[_EPOCH]} steps and now has {self.options[_EPOCH]}, so the "
+                f"resumed fit would not end at total_steps={self.promised}. Pass max_steps in "
+                "place of max_epochs."
+            )
+        changed.discard(_EPOCH)
+        if options is None and changed and not (scheduler or state):
+            warn(
+                f"The optimizer goes on with the saved {', '.join(sorted(changed))}, because this "
+                "checkpoint does not say whether a callback or the script has changed that. "
+                "Changes that you make after the next save will take effect."
+            )
+            return
         is_same_kind = _keys(state) == _keys(self._state())
         if is_same_kind and (self.interval is None or not changed):
             if scheduler and state:
@@ -104,6 +122,7 @@ class Schedule:
                 "parameter groups that the new one does not cover. Resume with the schedule as it "
                 "was, or build all groups in the optimizer's factory."
             )
+        saved = [_options_of(each) for each in groups]
         for group, given in zip(groups, self._groups, strict=True):
             group.update(given)
         try:
@@ -114,6 +133,11 @@ class Schedule:
                 f"The new schedule does not reach the checkpoint, after {steps} of its steps "
                 f"({describe_error(error)}). Make it longer."
             ) from error
+        # What neither the script nor the schedule sets is the optimizer's own, such as a count.
+        for at, (group, given) in enumerate(zip(groups, self._groups, strict=True)):
+            for name in (given.keys() & saved[at].keys()) - {"lr", "initial_lr"}:
+                if group[name] is given[name] and f"{name} of group {at}" not in changed:
+                    group[name] = saved[at][name]
 
     def _state(self) -> dict[str, Any] | None:
         return self.scheduler.state_dict() if self.scheduler else None

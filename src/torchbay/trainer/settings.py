@@ -61,13 +61,39 @@ class Settings:
     def step_limit(self) -> float:
         return self.max_steps or math.inf
 
-    def total_steps(self, loader: Sized) -> int | None:
-        """The step at which a limit ends the fit; ``None`` if that is not known."""
+
+@attrs.define
+class Length:
+    """How many optimizer steps a fit has."""
+
+    _settings: Settings
+    _loader: Sized
+    #: What the script has been told, unless ``max_steps`` alone makes that true.
+    promised: int | None = None
+
+    @property
+    def of_epoch(self) -> int | None:
         try:
-            steps = -(-len(loader) // self.accumulate)
+            return -(-len(self._loader) // self._settings.accumulate)
         except TypeError:  # A loader of unknown length.
-            return self.max_steps
-        return int(min(self.step_limit, steps * self.epoch_limit)) if steps else 0
+            return None
+
+    @property
+    def total(self) -> int | None:
+        """The step at which a limit ends the fit; ``None`` if that is not known."""
+        settings, steps = self._settings, self.of_epoch
+        if steps is None:
+            return settings.max_steps
+        return int(min(settings.step_limit, steps * settings.epoch_limit)) if steps else 0
+
+    def promise(self) -> int:
+        if (total := self.total) is None:
+            raise MisconfigurationException(
+                "total_steps is not known, because the training loader has no length. Pass "
+                "max_steps to the Trainer."
+            )
+        self.promised = total if self._settings.epoch_limit < math.inf else None
+        return total
 
 
 @attrs.frozen(kw_only=True)

@@ -8,13 +8,16 @@ from typing import Any
 from torchbay.checkpoint import migrations
 from torchbay.trainer.callbacks.dispatch import Dispatcher
 from torchbay.trainer.metrics import Means
+from torchbay.trainer.modes import TrainMode
 
 
 class FitState:
     #: Its state holds what differs between the ranks already, so only rank 0's is saved.
     gathers_its_state = True
 
-    def __init__(self, means: Means, callbacks: Dispatcher, options: dict[str, object]) -> None:
+    def __init__(
+        self, means: Means, callbacks: Dispatcher, mode: TrainMode, options: dict[str, object]
+    ) -> None:
         #: Tells this run's checkpoints from another's. Only rank 0's is used.
         self.run: str | None = uuid.uuid4().hex
         self.epoch = self.step = 0
@@ -30,7 +33,7 @@ class FitState:
         self.options: dict[str, object] | None = options
         #: Whether a checkpoint is to owe the call that is under way, too.
         self.owes_running_call = False
-        self._means, self._callbacks = means, callbacks
+        self._means, self._callbacks, self._mode = means, callbacks, mode
         # All rows but the last, which callbacks may add to, as JSON lines. Saving thousands of
         # dicts after every epoch would cost more than the epoch.
         self._history_text = ""
@@ -54,6 +57,7 @@ class FitState:
             "validation": self.validation,
             "val_data": self.val_data,
             "hyperparameters": self.options,
+            "modes": self._mode.state(),
             "sums": self._means.states(),
             "callbacks": callbacks,
             "own_callbacks": own_callbacks,
@@ -68,6 +72,7 @@ class FitState:
         self._history_text = _lines(self.history[:-1])
         self.validated_at, self.validation = state["validated_at"], state["validation"]
         self.val_data, self.options = state["val_data"], state["hyperparameters"]
+        self._mode.restore(state["modes"])
         self._means.restore(state["sums"])
         self._callbacks.restore(state["callbacks"], state["own_callbacks"], state["owed_calls"])
 

@@ -1,7 +1,7 @@
 """`Trainer`: fit, evaluate and predict on any backend."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, SupportsFloat, TypeVar
 
 import torch
@@ -30,6 +30,7 @@ from torchbay.trainer.paths import checked_path
 from torchbay.trainer.running import ModelEngine, ModelRun
 from torchbay.trainer.settings import (
     ComputeMetrics,
+    Length,
     Loader,
     Pass,
     Recipe,
@@ -123,7 +124,7 @@ class Trainer:
         #: The caller's model, of which that run may train a copy.
         self._given: nn.Module | None = None
         #: The training loader, if that run is a fit.
-        self._loader: Sized | None = None
+        self._length: Length | None = None
 
     @property
     def accelerator(self) -> Accelerator:
@@ -163,17 +164,12 @@ class Trainer:
     @property
     def total_steps(self) -> int:
         """During a fit, as in a scheduler's factory: the optimizer step at which it will end."""
-        if self._loader is None:
+        if self._length is None:
             raise MisconfigurationException(
                 "total_steps is known only during a fit. Read it in the scheduler's factory, as in "
                 "scheduler=lambda optimizer: CosineAnnealingLR(optimizer, trainer.total_steps)."
             )
-        if (total := self._settings.total_steps(self._loader)) is None:
-            raise MisconfigurationException(
-                "total_steps is not known, because the training loader has no length. Pass "
-                "max_steps to the Trainer."
-            )
-        return total
+        return self._length.promise()
 
     # Any, in the three methods: a DataLoader does not know the type of its batches.
     def fit(
@@ -249,8 +245,8 @@ class Trainer:
 
         def job(run: ModelRun) -> list[dict[str, float]]:
             loader = prepare(run.worker, recipe.training, settings.shard, settings.accumulate)
-            self._loader = loader
-            return Fit(run, settings, recipe, loader).run()
+            self._length = Length(settings, loader)
+            return Fit(run, settings, recipe, loader, self._length).run()
 
         try:
             return self._run(
@@ -327,7 +323,7 @@ class Trainer:
                     setup(self)
                 return job(run)
             finally:
-                self._current = self._given = self._loader = None
+                self._current = self._given = self._length = None
 
         return self._engine.run(
             model, in_worker, changes=changes, steps=steps, defers_sigterm=defers_sigterm

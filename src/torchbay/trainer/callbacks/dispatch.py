@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,7 +12,7 @@ from torchbay.checkpoint.states import Stateful, on_host
 from torchbay.distributed.collectives import Collectives
 from torchbay.errors import CheckpointError
 from torchbay.trainer.callbacks.events import HOOKS, Event
-from torchbay.trainer.callbacks.monitor import BuiltIn, is_from_training
+from torchbay.trainer.callbacks.monitor import BuiltIn
 
 #: In place of a rank's state: it is still that of the start, as where only rank 0 does the work.
 _UNTOUCHED = "untouched"
@@ -54,7 +54,7 @@ class Dispatcher:
                 for key, each in self._callbacks.items()
                 if hasattr(each, hook) and (hook in HOOKS or isinstance(each, BuiltIn))
             }
-            for hook in (*HOOKS, "forget_scores", "amend")
+            for hook in (*HOOKS, "forget_scores", "fork", "amend")
         }
         self._waiting: collections.deque[_Call] = collections.deque()
         self._running: _Call | None = None
@@ -90,16 +90,20 @@ class Dispatcher:
                 self._late.add(key)
                 self._run(self._hooks["amend"][key], "amend", attrs.evolve(past, metrics=added))
 
-    def start(self, moment: Moment) -> None:
+    def start(self, moment: Moment, *, is_fork: bool) -> None:
         """Call ``on_fit_start``, and then make the calls that a loaded checkpoint still owes."""
+        for hook in self._hooks["fork"].values() if is_fork else ():
+            self._run(hook, "fork", moment)
         starts = [_Call("on_fit_start", key, moment, True) for key in self._hooks["on_fit_start"]]
         self._waiting.extendleft(reversed(starts))
         self.call([], moment)
 
-    def forget_validation_scores(self, moment: Moment) -> None:
+    def forget_validation_scores(self, moment: Moment, unchanged: Iterable[str]) -> None:
+        """`unchanged` are the prefixes of the loaders whose scores still hold."""
+        valid = ("train/", *unchanged)
         for key, hook in self._hooks["forget_scores"].items():
             callback = self._callbacks[key]
-            if isinstance(callback, BuiltIn) and not is_from_training(callback.monitor):
+            if isinstance(callback, BuiltIn) and not callback.monitor.startswith(valid):
                 self._run(hook, "forget_scores", moment)
 
     def end(self, moment: Moment) -> None:

@@ -67,6 +67,9 @@ class KeepCheckpoints(BuiltIn):
             )
         #: Names this fit's index, across resumes.
         self._run = ""
+        #: The fits that this one has branched off from. Their files compete, and are never deleted.
+        self._parents: list[str] = []
+        self._is_fork = False
         self._kept: list[_Kept] = []
         #: The step of the latest validation in mid-epoch, which the epoch's end may repeat.
         self._checked_at = -1
@@ -85,7 +88,17 @@ class KeepCheckpoints(BuiltIn):
             require_writable("folder", self._folder)
         # Not from the checkpoint: files may have been written and deleted since that was saved.
         self._kept = worker.broadcast(self._read_index() if worker.is_main else [])
+        if self._is_fork:
+            self._parents, self._is_fork = [*self._parents, self._run], False
+            self._run = worker.broadcast(uuid.uuid4().hex[:8])
+        if worker.is_main and (self._kept or self._index.exists()):
+            with storage.replacing(self._index) as file:
+                file.write("".join(map(_line, self._kept)).encode())
         self._remove_unwanted(event)  # The fit may have been killed before it could.
+
+    def fork(self, event: Event) -> None:
+        """Leave the earlier files to their fit. The Trainer calls this before `on_fit_start`."""
+        self._is_fork = bool(self._run)
 
     def forget_scores(self, event: Event) -> None:
         """Start afresh, and leave the files. The Trainer calls this for new validation data."""
@@ -103,11 +116,12 @@ class KeepCheckpoints(BuiltIn):
     # Any, in both: this is what a checkpoint holds.
     def state_dict(self) -> dict[str, Any]:
         kept = [attrs.asdict(each) for each in self._ranked(self._kept)[:1]]  # For `best_path`.
-        return {"run": self._run, "kept": kept, "goal": self._goal}
+        return {"run": self._run, "parents": self._parents, "kept": kept, "goal": self._goal}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not has_same_goal("KeepCheckpoints", state["goal"], self._goal):
             state = {"run": "", "kept": []}  # The earlier files stay.
+        self._parents = migrations.keeper_state(state)["parents"]
         self._run, self._kept = state["run"], [_Kept(**each) for each in state["kept"]]
 
     def _check(self, event: Event) -> None:
@@ -137,15 +151,9 @@ class KeepCheckpoints(BuiltIn):
         if names and event.worker.is_main:
             paths = (self._folder / name for name in names)
             # One that is being loaded stays listed, and goes next time.
-            names = [path.name for path in paths if not self._is_own(path) or storage.remove(path)]
+            names = [p.name for p in paths if not _is_from(p, [self._run]) or storage.remove(p)]
         gone = set(event.worker.broadcast(names))
         self._kept = [each for each in self._kept if each.name not in gone]
-
-    def _is_own(self, path: Path) -> bool:
-        """Another fit, or the user, may have put something else under a name that is listed."""
-        fit = peek(path, "trainer")
-        states = fit.get("callbacks", {}).values() if isinstance(fit, Mapping) else ()
-        return any(isinstance(each, Mapping) and each.get("run") == self._run for each in states)
 
     def _ranked(self, kept: list[_Kept]) -> list[_Kept]:
         scored = (each for each in kept if not math.isnan(each.score))
@@ -172,7 +180,7 @@ class KeepCheckpoints(BuiltIn):
             ) from error
 
     def _read_index(self) -> list[_Kept]:
-        """The listed files that are still this fit's. The index is then written anew with those."""
+        """The listed files that are still those of this fit, or of its parents."""
         try:
             *lines, _ = migrations.kept_index(self._index.read_text("utf-8")).split("\n")
             listed = {each.name: each for each in (_Kept(**json.loads(line)) for line in lines)}
@@ -183,10 +191,15 @@ class KeepCheckpoints(BuiltIn):
                 f"{self._index} is not the list that KeepCheckpoints wrote "
                 f"({describe_error(error)}). Remove it to start a new list."
             ) from error
-        kept = [each for each in listed.values() if self._is_own(self._folder / each.name)]
-        with storage.replacing(self._index) as file:
-            file.write("".join(map(_line, kept)).encode())
-        return kept
+        runs = [*self._parents, self._run]
+        return [each for each in listed.values() if _is_from(self._folder / each.name, runs)]
+
+
+def _is_from(path: Path, runs: list[str]) -> bool:
+    """Another fit, or the user, may have put something else under a name that is listed."""
+    fit = peek(path, "trainer")
+    states = fit.get("callbacks", {}).values() if isinstance(fit, Mapping) else ()
+    return any(isinstance(each, Mapping) and each.get("run") in runs for each in states)
 
 
 def _line(kept: _Kept) -> str:
