@@ -383,8 +383,7 @@ def batches_out_of_turn(worker):
     def two_at_once():
         short, long = (iter(worker.prepare_loader([torch.eye(4)] * n)) for n in (1, 2))
         next(short), next(long)
-        if worker.rank:
-            norm(torch.eye(4))
+        norm(torch.eye(4))
 
     norm = worker.prepare(nn.BatchNorm1d(4), sync_batchnorm=True)
     return refusal(one_ahead), refusal(two_at_once)
@@ -557,7 +556,8 @@ def test_a_layer_that_was_not_prepared_is_refused(seen):
 
 
 def test_batch_norm_does_not_guess_whether_a_batch_is_a_filler(seen):
-    ahead, several = seen["batches_out_of_turn-0"][1]
+    (_, on_rank_0), (ahead, several) = seen["batches_out_of_turn-0"]
+    assert on_rank_0 == several
     assert "Use each batch before you read the next" in ahead
     assert "Several loaders" in several
 

@@ -271,7 +271,7 @@ class PreparedLoader(Generic[B]):
                 self._done += each.global_samples
                 count += 1
                 if is_shared:
-                    fillers[self] = not each.samples
+                    fillers[self] = not each.samples, tuple(map(bool, each.samples_by_rank))
                     each.weight = Weight(each.weight) if each.samples else FillerWeight()
                 # Before the batch, so that a resumed run has as many cuts: each one reseeds XLA.
                 if mark_step:

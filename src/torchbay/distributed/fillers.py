@@ -27,14 +27,15 @@ class Fillers:
     """
 
     def __init__(self) -> None:
-        #: For each pass that is open, whether its latest batch is a filler.
-        self.latest: dict[object, bool] = {}
+        #: For each open pass, whether its latest batch is a filler, and which ranks have data.
+        self.latest: dict[object, tuple[bool, tuple[bool, ...]]] = {}
         self._assumed: bool | None = None
 
     def is_in_use(self) -> bool:
-        if len(answers := set(self.latest.values())) > 1:
+        answers = [own for own, _ in self.latest.values()]
+        if len(set(self.latest.values())) > 1:  # By all ranks' batches, so that all refuse.
             raise MisconfigurationException(
-                "Several loaders are being read, and on this rank only some have run out of "
+                "Several loaders are being read, and on some rank only some have run out of "
                 f"batches, so it is not known whether this batch counts. {_REMEDY}"
             )
         self._assumed = any(answers) if torch.is_grad_enabled() else self._assumed
