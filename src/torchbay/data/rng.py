@@ -82,20 +82,25 @@ class _Saved:
 
     def __init__(self, generators: Sequence[torch.Generator]) -> None:
         self._generators = generators
-        #: The next word that NumPy would give, unless it holds a spare normal number.
-        self._next_word: int | None = None
+        #: The next word that each would give, unless it holds a spare normal number.
+        self._python_word: int | None = None
+        self._numpy_word: int | None = None
 
     def save(self) -> None:
-        """This advances NumPy's generator, so a `restore` must follow before any draw."""
-        self._python = random.getstate()
+        """This advances the generators, so a `restore` must follow before any draw.
+
+        Reading a state is slow, and one word tells whether it was used. Swapping NumPy's bit
+        generator would be quick too, but would drop its spare normal number.
+        """
         self._torch = [(each, each.get_state()) for each in self._generators]
-        # Reading NumPy's state takes 40 microseconds, and one word tells whether it was used.
-        # Swapping its bit generator would be quick too, but would drop the spare normal number.
-        word = _NUMPY.get_bit_generator().random_raw()
-        if word != self._next_word:
-            kind, keys, position, has_spare, spare = _NUMPY.get_state()
-            self._numpy = kind, keys.tolist(), position - 1, has_spare, spare
-            self._next_word = None if has_spare else word
+        if (word := random.getrandbits(32)) != self._python_word:
+            version, (*keys, position), spare = random.getstate()
+            self._python = version, (*keys, position - 1), spare
+            self._python_word = word if spare is None else None
+        if (word := _NUMPY.get_bit_generator().random_raw()) != self._numpy_word:
+            kind, words, position, has_spare, spare = _NUMPY.get_state()
+            self._numpy = kind, words.tolist(), position - 1, has_spare, spare
+            self._numpy_word = None if has_spare else word
 
     def restore(self) -> None:
         random.setstate(self._python)

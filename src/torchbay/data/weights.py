@@ -106,6 +106,9 @@ class LabelCheck:
     def _is_even(self, place: int, labels: Tensor) -> bool:
         if labels.layout != torch.strided or labels.is_nested or labels.is_meta:
             return True
+        is_settled = place in self._counted and place not in self._has_skipped
+        if is_settled and labels.ndim == 1 and _IGNORED not in labels.tolist():
+            return True  # As below, but this runs on every step.
         values = labels.numpy(force=True)
         if not (values.size and values.ndim):
             return True
