@@ -11,7 +11,7 @@ import pytest
 from torchbay import MisconfigurationException
 from torchbay.launch import pickling
 from torchbay.launch.memory import open_arena
-from torchbay.launch.module_state import Answers, Question, digests_of
+from torchbay.launch.module_state import Answers, Question, digests_of, variables_of
 from torchbay.launch.sources import Finder, Source
 
 SETTINGS = """
@@ -64,6 +64,7 @@ def lab(tmp_path, monkeypatch):
     def sent(source, change=lambda module: None, later=None):
         file.write_text(source)
         question = Question(("lab",), fresh(RANK="1", WORLD_SIZE="2"), "getenv" in source)
+        theirs = variables_of(["lab"])
         probed = [fresh(), *(fresh(RANK="0", WORLD_SIZE="2") for _ in range(2))]
         change(module := imported())
         with open_arena() as arena:
@@ -72,7 +73,10 @@ def lab(tmp_path, monkeypatch):
                 answers.note("lab")
                 answers.is_running = True
                 later(module)
-            (changed,) = pickling.load(answers.to(question).payload, arena.fileno())
+            answer = answers.to(question)
+            known = [theirs[each] for each in answer.alike]
+            (changed,) = pickling.load(answer.payload, arena.fileno(), known=known)
+        sent.theirs = {str(variable): value for variable, value in theirs.items()}
         return {str(variable): value for variable, value in changed.items()}
 
     return sent
@@ -99,6 +103,39 @@ def test_exactly_what_was_changed_is_sent(lab):
 def test_a_change_that_does_not_pickle_is_refused(lab, change, said):
     with pytest.raises(MisconfigurationException, match=f"{said}.*torchrun"):
         lab(SETTINGS, change)
+
+
+DRAWN = """
+import attrs, dataclasses, os, threading
+MISSING, LOCK = object(), threading.Lock()
+state = {"lock": LOCK, "draw": os.urandom(8)}
+
+def choose(given=MISSING, draw=os.urandom(8)): ...
+
+@dataclasses.dataclass
+class Plain:
+    draw: bytes = os.urandom(8)
+    tags: list = dataclasses.field(default_factory=list)
+
+@attrs.define
+class Slotted:
+    draw: bytes = os.urandom(8)
+"""
+
+
+def test_defaults_that_differ_are_sent_and_keep_the_workers_own_objects(lab):
+    changed = lab(DRAWN)
+    assert changed["lab.choose.__defaults__"][0] is lab.theirs["lab.MISSING"]
+    assert changed["lab.state"]["lock"] is lab.theirs["lab.LOCK"]
+    name = "lab.Plain.__init__.__defaults__"
+    assert changed[name][0] == sys.modules["lab"].Plain().draw
+    assert changed[name][1] is lab.theirs[name][1]
+    assert changed["lab.Slotted.__init__.__defaults__"] == (sys.modules["lab"].Slotted().draw,)
+
+
+def test_an_enum_whose_members_differ_is_refused(lab):
+    with pytest.raises(MisconfigurationException, match=r"members of lab\.Label.*Sort"):
+        lab("import enum, os; Label = enum.Enum('Label', ['a' + os.urandom(8).hex()])")
 
 
 def test_code_that_was_edited_after_its_import_is_refused(lab, tmp_path):

@@ -179,6 +179,15 @@ def test_a_notebooks_cell_keeps_its_lines(monkeypatch):
     assert "return 1 / 0" in "".join(traceback.format_exception(caught.value))
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_annotations_that_only_a_type_checker_can_resolve():
+    cell = {"__name__": "__main__"}
+    exec("def double(x: Later) -> int: return 2 * x", cell)
+    assert sent(cell["double"])(2) == 4
+    cell["Later"] = float
+    assert cell["double"].__annotations__ == {"x": float, "return": int}
+
+
 def test_a_module_without_a_file_goes_by_value(monkeypatch):
     monkeypatch.setitem(sys.modules, "made_up", module := types.ModuleType("made_up"))
     exec("def seven(): return 7", vars(module))

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from tests.support.backends import Host
 from tests.support.processes import is_gone, python, started, wait_until
 from torchbay import Engine, MisconfigurationException, WorkerError
+from torchbay.launch.processes import ProcessInUseError
 
 LIMIT_SECONDS = 5
 
@@ -90,6 +91,13 @@ def test_a_collective_that_times_out_names_the_rank_that_never_came():
 def test_what_cannot_be_sent_is_refused_before_launch():
     with pytest.raises(MisconfigurationException, match=r"cannot be sent.*lock"):
         Engine(accelerator="cpu", devices=2).spawn(print, threading.Lock())
+
+
+def test_a_system_that_cannot_start_workers_is_told_of_torchrun(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "name", "other")
+        with pytest.raises(ProcessInUseError, match=r"Linux or macOS.*torchrun"):
+            Engine(accelerator="cpu", devices=2).spawn(print)
 
 
 def own_memory():

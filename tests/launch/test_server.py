@@ -1,4 +1,5 @@
 import os
+import sys
 import time
 
 import psutil
@@ -17,10 +18,12 @@ pytestmark = pytest.mark.slow
         (lambda: os._exit(3), WorkerError, "status 3"),
     ],
 )
-def test_one_process_serves_calls_until_one_fails(last, error, said):
+def test_one_process_serves_calls_until_one_fails(last, error, said, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     with ChildProcess() as child:
         pid = child.call(os.getpid, timeout=200)
         assert child.call(os.getpid, timeout=200) == pid != os.getpid()
+        assert not child.call(lambda: sys.flags.hash_randomization, timeout=200)
         with pytest.raises(error, match=said):
             child.call(last, timeout=3)
         assert not psutil.pid_exists(pid)

@@ -1,5 +1,6 @@
 """SIGTERM as a scheduler sends it: to every process of the job."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -28,6 +29,10 @@ class Slow:
 
 
 def train(folder):
+    # Python 3.14's default, on any Python.
+    default = multiprocessing.context._default_context
+    default._default_context = multiprocessing.get_context("forkserver")
+    multiprocessing.set_start_method(None, force=True)
     options = {"checkpoint_dir": folder, "devices": 2}
     fit(net(), loader(8000, 2, num_workers=1), callbacks=[Slow(folder)], **options)
 

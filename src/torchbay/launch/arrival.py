@@ -12,12 +12,12 @@ import attrs
 import torch
 
 from torchbay.launch import pickling
-from torchbay.launch.module_state import Answer, Question, Variable, digests_of
+from torchbay.launch.child import Channel
+from torchbay.launch.module_state import Answer, Question, Variable, digests_of, variables_of
 from torchbay.launch.output import OutputSetup
 from torchbay.launch.patches import Patches
 from torchbay.launch.pickling import Payload
 from torchbay.launch.refusals import NotSentError
-from torchbay.launch.relay import WorkerEnd
 from torchbay.launch.sources import Finder, Source
 
 
@@ -40,15 +40,15 @@ class TaskMessage:
 class Receiver:
     """In the worker."""
 
-    def __init__(self, rank: int, relay: WorkerEnd, arena: int) -> None:
-        self._rank, self._relay, self._arena, self._caller = rank, relay, arena, os.getppid()
+    def __init__(self, rank: int, channel: Channel, arena: int) -> None:
+        self._rank, self._channel, self._arena, self._caller = rank, channel, arena, os.getppid()
         self._finder = Finder(self._sync_variables)
         sys.meta_path.insert(0, self._finder)
         self._shared: dict[Variable, object] = {}
         self._device: torch.device | None = None
 
     def unpack(self, message: TaskMessage) -> Callable[..., object]:
-        output, tell = message.output, self._relay.tell
+        output, tell = message.output, self._channel.tell
         self._finder.sources, self._finder.provider = message.sources, message.provider
         output.forward_logging(tell)  # So that basicConfig in an import opens no file again.
         with self._finder.importing():
@@ -71,12 +71,13 @@ class Receiver:
     def _sync_variables(self, modules: Sequence[str]) -> None:
         has_read_rank = self._finder.has_read_rank
         digests = digests_of(modules, without=() if has_read_rank else self._shared)
-        answer = self._relay.ask(Question(tuple(modules), digests, has_read_rank))
+        answer = self._channel.ask(Question(tuple(modules), digests, has_read_rank))
         if isinstance(answer, NotSentError):
             raise answer
         assert isinstance(answer, Answer)
         with self._finder.importing():
-            known = list(self._shared.values())
+            own = variables_of(modules)
+            known = [*self._shared.values(), *map(own.get, answer.alike)]
             (changed,) = pickling.load(answer.payload, self._arena, self._device, known)
             shared = {each: value for each, value in self._shared.items() if each.module in modules}
             for variable, value in (changed | shared).items():

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -17,7 +17,6 @@ import attrs
 
 from torchbay.launch.failures import Failure
 from torchbay.launch.refusals import NotSentError
-from torchbay.launch.relay import WorkerEnd
 from torchbay.launch.termination import raise_terminated
 
 #: What a worker says once it has unpacked its task.
@@ -33,8 +32,7 @@ class WorkerArgs:
     argv: list[str]
     #: The id of the process that started it.
     caller: int
-    #: File descriptors.
-    relay: int
+    #: A file descriptor.
     arena: int
     #: Whether it waits for further tasks after the first.
     is_server: bool
@@ -51,6 +49,39 @@ class Child:
     report: Callable[[BaseException], None]
 
 
+class Channel:
+    """A worker's line to the caller, which its threads and the processes that it forks share."""
+
+    def __init__(self, connection: Connection, lock_file: Path) -> None:
+        self._connection = connection
+        self._lock_file = os.open(lock_file, os.O_WRONLY | os.O_CREAT)
+        self._new_thread_lock()
+        os.register_at_fork(after_in_child=self._new_thread_lock)
+
+    def tell(self, message: object) -> None:
+        with self._locked():
+            self._connection.send(message)
+
+    def ask(self, message: object) -> object:
+        with self._locked():
+            self._connection.send(message)
+            return self._connection.recv()
+
+    def _new_thread_lock(self) -> None:
+        self._thread_lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        if sys.platform == "win32":
+            raise NotImplementedError("Workers are not started on Windows.")
+        with self._thread_lock:
+            os.lockf(self._lock_file, os.F_LOCK, 0)  # A process that dies gives it up.
+            try:
+                yield
+            finally:
+                os.lockf(self._lock_file, os.F_ULOCK, 0)
+
+
 def main(descriptor: int) -> None:
     parent = Connection(descriptor)
     try:
@@ -63,6 +94,7 @@ def main(descriptor: int) -> None:
     signal.signal(signal.SIGTERM, raise_terminated)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.argv = args.argv
+    channel = Channel(parent, Path(args.folder, f"lock-{args.rank}"))
     reported: list[BaseException] = []
 
     def report(error: BaseException) -> None:
@@ -73,7 +105,7 @@ def main(descriptor: int) -> None:
             failure = attrs.evolve(Failure.of(args.rank, error), cause=None)
             _flush()
             with contextlib.suppress(ConnectionError):  # The parent has gone.
-                parent.send((failure, _packed(error)))
+                channel.tell((failure, _packed(error)))
 
     try:
         # Imports make a great many objects that never die, and scanning them slows the start.
@@ -81,18 +113,17 @@ def main(descriptor: int) -> None:
         from torchbay.launch.arrival import Receiver
         from torchbay.launch.pickling import pack
 
-        relay = WorkerEnd(args.relay, Path(args.folder, f"relay-{args.rank}"))
-        receiver = Receiver(args.rank, relay, args.arena)
+        receiver = Receiver(args.rank, channel, args.arena)
         packed = parent.recv_bytes()
         while packed:
             task = receiver.unpack(pickle.loads(packed))
             del packed
             gc.freeze()
             gc.enable()
-            parent.send(READY)
+            channel.tell(READY)
             result = task(Child(args.rank, args.folder, report))
             _flush()
-            parent.send(pack("The worker's result", result))
+            channel.tell(pack("The worker's result", result))
             packed = parent.recv_bytes() if args.is_server else b""
     except BaseException as error:  # noqa: BLE001 - it is sent to the parent, which raises it
         report(error)

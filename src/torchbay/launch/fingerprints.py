@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import enum
 import functools
 import math
 import pickle
@@ -78,6 +79,8 @@ class _Namer:
             return f"key {self._keys[id(value)]}"
         if isinstance(value, ModuleType):
             return f"module {namespace(value).get('__name__')}"
+        if isinstance(value, enum.EnumMeta) and is_own(value.__module__):
+            return f"{value.__module__}.{value.__qualname__}{list(value.__members__)}"
         if isinstance(value, type):
             return f"{value.__module__}.{value.__qualname__}"
         if id(value) in SINGLETONS:

@@ -28,7 +28,7 @@ from torchbay.launch.module_state import Digests, digests_of
 from torchbay.launch.processes import EXIT_SECONDS, Pool
 from torchbay.launch.rank_zero import STORE, RankZero
 from torchbay.launch.sources import Finder
-from torchbay.launch.termination import DeferredTermination, Terminated
+from torchbay.launch.termination import DeferredTermination, Terminated, forking_loader_workers
 from torchbay.launch.threads import threads_per_worker
 
 R = TypeVar("R")
@@ -77,7 +77,8 @@ def _run_rank(config: LaunchConfig, task: Callable[[Process], R], child: Child) 
         if not (isinstance(error, Terminated) and error.was_deferred):
             stop_waiting(store, len(devices))
 
-    return task(Process(devices[child.rank], connect, on_failure))
+    with forking_loader_workers():
+        return task(Process(devices[child.rank], connect, on_failure))
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from typing import BinaryIO, TypeAlias
 
 import attrs
 
-from torchbay.core.messages import first_names
+from torchbay.core.messages import first_names, qualified_name
 from torchbay.launch.fingerprints import fingerprint
 from torchbay.launch.pickling import Packer, Payload, can_pickle, pack
 from torchbay.launch.references import ATOMS
@@ -62,19 +62,24 @@ class Answer:
     payload: Payload
     #: The variables that each rank computes for itself.
     kept: set[Variable]
+    #: Those that the worker has already. The payload refers to them, and so copies no sentinel.
+    alike: Sequence[Variable]
 
 
 def digests_of(modules: Iterable[str], without: Iterable[Variable] = ()) -> Digests:
     skipped = set(without)
-    found = (pair for module in modules for pair in _variables(module))
+    found = variables_of(modules).items()
     return {each: fingerprint(value) for each, value in found if each not in skipped}
 
 
-def _variables(module: str) -> Iterator[tuple[Variable, object]]:
-    yield from _members(module)
-    for path, function in _functions(module):
-        for defaults in ("__defaults__", "__kwdefaults__"):
-            yield Variable(module, path, defaults), getattr(function, defaults)
+def variables_of(modules: Iterable[str]) -> dict[Variable, object]:
+    found: dict[Variable, object] = {}
+    for module in modules:
+        found.update(_members(module))
+        for path, function in _functions(module):
+            for defaults in ("__defaults__", "__kwdefaults__"):
+                found[Variable(module, path, defaults)] = getattr(function, defaults)
+    return found
 
 
 def _members(module: str) -> Iterator[tuple[Variable, object]]:
@@ -100,15 +105,14 @@ def _members(module: str) -> Iterator[tuple[Variable, object]]:
 
 
 def _functions(module: str) -> Iterator[tuple[tuple[str, ...], FunctionType]]:
-    """Those written in the module's file, also as methods and under decorators."""
-    variables = namespace(sys.modules.get(module))
+    """The module's own, also as methods, under decorators, and as a dataclass writes them."""
     for variable, member in _members(module):
         path, value = (*variable.holder, variable.name), member
         if variable.holder and isinstance(value, classmethod | staticmethod):
             path += ("__func__",) * isinstance(value, classmethod)
             value = value.__func__
         while type(value) is FunctionType and len(path) < _DEEPEST:
-            if value.__code__.co_filename == variables.get("__file__"):
+            if value.__globals__.get("__name__") == module:
                 yield path, value
             path, value = (*path, "__wrapped__"), vars(value).get("__wrapped__")
 
@@ -142,14 +146,14 @@ class Answers:
         self._keys = {id(value): key for key, value in enumerate(shared.values())}
         #: By module: each variable's value and digest, as they were when it was noted.
         self._noted: dict[str, dict[Variable, tuple[object, str | None]]] = {}
-        self._payloads: dict[tuple[Variable, ...], Payload] = {}
+        self._payloads: dict[object, Payload] = {}
         #: Whether this process has started to run rank 0, which may change its modules.
         self.is_running = False
 
     def note(self, module: str) -> dict[Variable, tuple[object, str | None]]:
         """Remember the module as it is now, for a worker that imports it later."""
         if module not in self._noted:
-            found = dict(_variables(module))
+            found = variables_of([module])
             self._noted[module] = {k: (v, fingerprint(v, self._keys)) for k, v in found.items()}
         return self._noted[module]
 
@@ -169,8 +173,15 @@ class Answers:
             if each not in self._shared and each not in kept
             if digest is None or digest != question.digests.get(each)
         }
-        if (key := tuple(changed)) not in self._payloads:
-            payload = self._pack(_library_objects_by_name(changed))
+        _require_same_enums(changed)
+        alike = {
+            each: value
+            for each, (value, _) in noted.items()
+            if each in question.digests and each not in changed and _has_identity(value)
+        }
+        if (key := (tuple(changed), tuple(alike))) not in self._payloads:
+            keys = {id(value): key for key, value in enumerate(alike.values(), len(self._shared))}
+            payload = self._pack(_library_objects_by_name(changed), keys | self._keys)
             for each, value in changed.items() if self.is_running else ():
                 if fingerprint(value, self._keys) != noted[each][1]:
                     raise not_sent(
@@ -179,7 +190,7 @@ class Answers:
                         "Set such values inside the worker",
                     )
             self._payloads[key] = payload
-        return Answer(self._payloads[key], kept)
+        return Answer(self._payloads[key], kept, list(alike))
 
     def _per_rank(self, question: Question, values: Mapping[Variable, object]) -> set[Variable]:
         """The variables that depend on the rank or on the number of ranks."""
@@ -201,16 +212,27 @@ class Answers:
             )
         return found
 
-    def _pack(self, changed: dict[Variable, object]) -> Payload:
+    def _pack(self, changed: dict[Variable, object], keys: Mapping[int, int]) -> Payload:
         try:
-            return pack("The modules' variables", changed, self._arena, self._keys)
+            return pack("The modules' variables", changed, self._arena, keys)
         except NotSentError as error:
-            stuck = [str(each) for each in changed if not can_pickle(changed[each], self._keys)]
+            stuck = [str(each) for each in changed if not can_pickle(changed[each], keys)]
             raise not_sent(
                 f"The script changed {first_names(stuck, most=10)}, which cannot be pickled, so "
                 "the other ranks would have the value of a fresh import",
                 "Set such values inside the worker",
             ) from error
+
+
+def _require_same_enums(changed: Mapping[Variable, object]) -> None:
+    """A class is sent by its name, which would give the worker its own members back."""
+    for each, value in changed.items():
+        if isinstance(value, enum.EnumMeta) and str(each) == qualified_name(value):
+            raise not_sent(
+                f"The members of {each} come out differently in each process, as they do when "
+                "they are made from a set",
+                "Sort them",
+            )
 
 
 @attrs.frozen

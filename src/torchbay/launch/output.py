@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import logging
 import numbers
-import re
-import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -28,21 +26,13 @@ class _LoggerSetup:
 
 
 @attrs.frozen
-class _Filter:
-    action: str
-    message: re.Pattern[str] | str | None
-    category: str
-    module: re.Pattern[str] | str | None
-    line: int
-
-
-@attrs.frozen
 class OutputSetup:
     """The caller's arrangements, in a form that a worker reads without importing anything."""
 
     loggers: list[_LoggerSetup]
     disabled_level: int
-    filters: list[_Filter]
+    #: As in `warnings`, but with the category's name.
+    filters: Sequence[tuple[str, object, str, object, int]]
 
     @classmethod
     def current(cls) -> OutputSetup:
@@ -57,7 +47,7 @@ class OutputSetup:
             for each in _loggers()
         ]
         filters = [
-            _Filter(action, message, _name(category), module, line)
+            (action, message, _name(category), module, line)
             for action, message, categories, module, line in warnings.filters
             for category in (categories if isinstance(categories, tuple) else [categories])
         ]
@@ -80,9 +70,8 @@ class OutputSetup:
         warnings.resetwarnings()
         # Not `filterwarnings`, which cannot make the exact matches that Python's defaults have.
         filters: list[object] = vars(warnings)["filters"]
-        for each in self.filters:
-            category = _loaded(each.category) or _ByName(each.category, (Warning,), {})
-            filters.append((each.action, each.message, category, each.module, each.line))
+        for action, message, name, module, line in self.filters:
+            filters.append((action, message, _ByName(name, (Warning,), {}), module, line))
 
 
 @attrs.frozen
@@ -124,12 +113,6 @@ class _ByName(type):
 
 def _name(kind: type) -> str:
     return kind.__name__ if isinstance(kind, _ByName) else f"{kind.__module__}:{kind.__qualname__}"
-
-
-def _loaded(name: str) -> type[Warning] | None:
-    module, _, qualified = name.partition(":")
-    found = getattr(sys.modules.get(module), qualified, None)
-    return found if isinstance(found, type) and issubclass(found, Warning) else None
 
 
 def _portable(value: object, depth: int = 4) -> object:

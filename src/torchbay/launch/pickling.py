@@ -23,6 +23,7 @@ import cloudpickle
 import numpy as np
 import torch
 from torch import nn
+from typing_extensions import Format, get_annotations
 
 from torchbay.core.messages import describe_error
 from torchbay.launch import references, rewrapping, tensors
@@ -44,6 +45,8 @@ SINGLETONS = {
         "numpy.random.mtrand:_rand",
         "torch:default_generator",
         "os:environ",
+        "dataclasses:MISSING",
+        "dataclasses:_HAS_DEFAULT_FACTORY",  # Among the defaults of a dataclass's `__init__`.
     )
 }
 _CACHED_FUNCTION = type(functools.cache(print))
@@ -172,10 +175,21 @@ class _Pickler(cloudpickle.Pickler):
                 return importlib.import_module, (name,)
         if kind in (_CACHED_FUNCTION, functools.cached_property):
             return rewrapping.reduce_cache(obj) or NotImplemented
-        reduced = super().reducer_override(obj)
-        if isinstance(obj, FunctionType) and reduced is not NotImplemented:
-            return rewrapping.reduce_function(obj) or reduced
-        return reduced
+        return self._reduce_plain_function(obj) if isinstance(obj, FunctionType) else NotImplemented
+
+    def _reduce_plain_function(self, function: FunctionType) -> Any:
+        try:
+            reduced = super().reducer_override(function)
+        except NameError:  # From Python 3.14, reading annotations evaluates them.
+            annotate = function.__annotate__  # type: ignore[attr-defined,unused-ignore]
+            function.__annotations__ = get_annotations(function, format=Format.STRING)
+            try:
+                reduced = super().reducer_override(function)
+            finally:
+                function.__annotate__ = annotate  # type: ignore[attr-defined,unused-ignore]
+        if reduced is NotImplemented:
+            return reduced
+        return rewrapping.reduce_function(function) or reduced
 
     def _reduce_class(self, kind: type) -> Any:
         if self.is_returning and kind in _received_classes:

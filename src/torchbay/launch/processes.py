@@ -38,7 +38,6 @@ from torchbay.launch.memory import open_arena
 from torchbay.launch.output import Logged, OutputSetup
 from torchbay.launch.patches import Patches
 from torchbay.launch.refusals import NotSentError
-from torchbay.launch.relay import CallerEnd
 from torchbay.launch.sources import own_sources
 from torchbay.launch.switches import TorchSettings
 from torchbay.launch.termination import DeferredTermination
@@ -56,12 +55,13 @@ _BOOTSTRAP = (
     "from torchbay.launch.child import main; main(int(sys.argv[2]))"
 )
 _POLL_SECONDS = 0.05
+_MESSAGES_AT_ONCE = 64  # A worker that logs without end must not hold up the others.
 _TEARDOWN_SECONDS = 2.0
 _SHUTDOWN_SECONDS = 15.0
 
 
 class ProcessInUseError(MisconfigurationException):
-    """A run that would work in a new process cannot follow the earlier runs of this one."""
+    """This process cannot start a run that is sound, because of its earlier runs or its system."""
 
 
 def run_processes(
@@ -102,9 +102,9 @@ class Pool:
         is_server: bool = False,
     ) -> None:
         if os.name != "posix":
-            raise MisconfigurationException(
-                f"Starting {len(environments)} worker(s) needs Linux or macOS. "
-                "Use one device, or start the script with torchrun."
+            raise ProcessInUseError(
+                "Starting workers needs Linux or macOS. Use one device, or start the script with "
+                "torchrun."
             )
         self._environments, self._imports, self._is_server = environments, imports, is_server
         self._workers: list[_Worker] = []
@@ -170,8 +170,7 @@ class Pool:
         for worker in self._workers:
             if packed:
                 worker.result = None
-            with contextlib.suppress(ConnectionError):  # It has died, which `poll_outcome` reports.
-                worker.channel.send_bytes(packed)
+            worker.send(packed)
 
     @property
     def is_ready(self) -> bool:
@@ -181,7 +180,7 @@ class Pool:
     @property
     def busy(self) -> list[int]:
         """The ranks that have neither returned nor failed."""
-        return [each.rank for each in self._pending]
+        return [each.rank for each in self._workers if each.is_busy]
 
     @property
     def returned(self) -> list[int]:
@@ -274,42 +273,21 @@ class Pool:
         """Hear the workers, and answer them."""
         deadline = time.monotonic() + seconds
         while not is_done() and time.monotonic() < deadline:
-            relays = [each.relay.socket for each in self._workers if each.relay.is_open]
-            channels = [each.channel for each in self._pending]
-            multiprocessing.connection.wait([*relays, *channels], pause)
-            for worker in self._pending:
-                worker.poll_outcome()
-            self._serve()
-        self._serve()
+            channels = [each.channel for each in self._workers if each.is_connected]
+            multiprocessing.connection.wait(channels, pause)
+            for worker in self._workers:
+                worker.poll(self.answers)
 
     def _start(self) -> None:
         """They import torch while the task is packed."""
         for rank, environment in self._environments.items():
-            relay, theirs = socket.socketpair()
-            self._resources.enter_context(relay)
-            with theirs:
-                numbers = os.getpid(), theirs.fileno(), self._arena.fileno()
-                args = WorkerArgs(rank, self.folder, sys.argv, *numbers, self._is_server)
-                self._workers.append(_Worker(args, environment, CallerEnd(relay)))
-
-    @property
-    def _pending(self) -> list[_Worker]:
-        return [each for each in self._workers if each.result is None and each.failure is None]
+            numbers = os.getpid(), self._arena.fileno()
+            args = WorkerArgs(rank, self.folder, sys.argv, *numbers, self._is_server)
+            self._workers.append(_Worker(args, environment))
 
     def _error(self) -> TorchbayError:
         self.poll_until(lambda: not self.busy, SETTLE_SECONDS)
         return self.failures[0].as_error(self.busy, self.returned)
-
-    def _serve(self) -> None:
-        for worker in self._workers:
-            for message in worker.relay.messages() if worker.relay.is_open else ():
-                if isinstance(message, Logged):
-                    message.handle()
-                elif isinstance(message, module_state.Question):
-                    try:
-                        worker.relay.answer(self.answers.to(message))
-                    except NotSentError as refusal:
-                        worker.relay.answer(refusal)
 
 
 # Any: psutil's record is private.
@@ -318,43 +296,63 @@ def _connections(pid: int) -> list[Any]:
 
 
 class _Worker:
-    def __init__(self, args: WorkerArgs, environment: Mapping[str, str], relay: CallerEnd) -> None:
-        self.rank, self.relay, self.is_ready = args.rank, relay, False
+    def __init__(self, args: WorkerArgs, environment: Mapping[str, str]) -> None:
+        self.rank, self.is_ready, self.is_connected = args.rank, False, True
         self.result: pickling.Payload | None = None
         self.failure: Failure | None = None
         self.channel, theirs = multiprocessing.Pipe()
+        # New processes agree on the order of a set, so that what they import can be compared.
+        seed = os.environ.get("PYTHONHASHSEED", "")
+        environment = {**environment, "PYTHONHASHSEED": seed if seed.isdecimal() else "0"}
         with theirs:
             paths = json.dumps([str(each) for each in sys.path])
             flags = ["-O"] * sys.flags.optimize + [f"-W{option}" for option in sys.warnoptions]
             self.process = subprocess.Popen(
                 [sys.executable, *flags, "-c", _BOOTSTRAP, paths, str(theirs.fileno())],
                 env={**os.environ, **environment},
-                pass_fds=[theirs.fileno(), args.relay, args.arena],
+                pass_fds=[theirs.fileno(), args.arena],
                 start_new_session=True,  # Its loader workers can then be ended with it.
             )
-        with contextlib.suppress(ConnectionError):  # It has died, which `poll_outcome` reports.
-            self.channel.send(args)
+        self.send(pickle.dumps(args))
 
     @property
     def has_ended(self) -> bool:
         return self.process.poll() is not None
 
-    def poll_outcome(self) -> None:
+    @property
+    def is_busy(self) -> bool:
+        return self.result is None and self.failure is None
+
+    def send(self, packed: bytes) -> None:
+        with contextlib.suppress(ConnectionError):  # It has died, which `poll` reports.
+            self.channel.send_bytes(packed)
+
+    def poll(self, answers: module_state.Answers) -> None:
         # The status matters too: the channel stays open while any child of the worker lives.
         has_ended = self.has_ended
-        try:
-            if self.channel.poll():
-                self._take(self.channel.recv())
+        for _ in range(_MESSAGES_AT_ONCE):
+            if (news := self._receive()) is None:
+                if has_ended and self.is_busy:
+                    self.failure = Failure.of_death(self.rank, self.process.returncode)
                 return
-        except (EOFError, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(SETTLE_SECONDS)
-            has_ended = self.has_ended
-        if has_ended:
-            self.failure = Failure.of_death(self.rank, self.process.returncode)
+            self._take(news, answers)
 
-    def _take(self, news: object) -> None:
+    def _receive(self) -> object:
+        try:
+            return self.channel.recv() if self.is_connected and self.channel.poll() else None
+        except (EOFError, OSError):
+            self.is_connected = False
+            return None
+
+    def _take(self, news: object, answers: module_state.Answers) -> None:
         match news:
+            case Logged():
+                news.handle()
+            case module_state.Question():
+                try:
+                    self.send(pickle.dumps(answers.to(news)))
+                except NotSentError as refusal:
+                    self.send(pickle.dumps(refusal))
             case pickling.Payload():
                 self.result = news
             case (Failure() as failure, None):
@@ -373,6 +371,6 @@ class _Worker:
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
             self.channel.close()
-            self.relay.is_open = False
-            if self.result is None and self.failure is None:
+            self.is_connected = False
+            if self.is_busy:
                 self.failure = Failure(self.rank, "was ended.", math.inf)

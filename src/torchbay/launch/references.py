@@ -8,9 +8,6 @@ import dis
 import functools
 from collections.abc import Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Literal
-
-import attrs
 
 from torchbay.core.messages import short_repr
 from torchbay.launch.sources import is_own
@@ -18,15 +15,6 @@ from torchbay.launch.sources import is_own
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _SEARCH_LIMIT = 300_000
 _LONGEST_NAME = 200
-
-
-@attrs.frozen
-class Step:
-    """From an object to one that it refers to. It means the same in another process."""
-
-    kind: Literal["attribute", "variable", "item", "class"]
-    #: A name, or an item's position.
-    key: str | int
 
 
 def variables(function: FunctionType) -> dict[str, object]:
@@ -54,50 +42,36 @@ def attributes(value: object) -> dict[str, object]:
     return found
 
 
-def referents(value: object) -> Iterator[tuple[Step, object]]:
-    """It does not enter modules, or the classes of libraries."""
+def _referents(value: object) -> Iterator[tuple[str, object]]:
+    """Each with ``.name``, ``[key]`` or a variable's name. Modules and libraries are left out."""
     if isinstance(value, ModuleType) or (isinstance(value, type) and not is_own(value.__module__)):
         return
     if isinstance(value, FunctionType):
-        yield from ((Step("variable", name), each) for name, each in variables(value).items())
-        yield Step("attribute", "__defaults__"), value.__defaults__
+        yield from variables(value).items()
+        yield ".__defaults__", value.__defaults__
         return
     if isinstance(value, MethodType | functools.partial):
         is_method = isinstance(value, MethodType)
         for name in ("__func__", "__self__") if is_method else ("func", "args", "keywords"):
-            yield Step("attribute", name), getattr(value, name)
+            yield f".{name}", getattr(value, name)
         return
     if isinstance(value, dict | list | tuple | collections.deque):
-        items = value.values() if isinstance(value, dict) else value
-        for position, each in enumerate(items):
-            if type(each) not in ATOMS:
-                yield Step("item", position), each
-    yield from ((Step("attribute", name), each) for name, each in attributes(value).items())
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        yield from (
+            (f"[{short_repr(key)}]", each) for key, each in items if type(each) not in ATOMS
+        )
+    yield from ((f".{name}", each) for name, each in attributes(value).items())
     if not isinstance(value, type):
-        for position, kind in enumerate(type(value).__mro__[:-1]):
-            if is_own(kind.__module__):
-                yield Step("class", position), kind
-
-
-def extended(name: str, holder: object, step: Step) -> str:
-    """The name of what `step` leads to, given the name of its holder."""
-    if step.kind == "variable":
-        return str(step.key)
-    if step.kind == "class":
-        return type(holder).__mro__[int(step.key)].__name__
-    if step.kind == "attribute":
-        return f"{name}.{step.key}"[-_LONGEST_NAME:]
-    key = list(holder)[int(step.key)] if isinstance(holder, dict) else step.key
-    return f"{name}[{short_repr(key)}]"[-_LONGEST_NAME:]
+        yield from ((kind.__name__, kind) for kind in type(value).__mro__[:-1])
 
 
 def name_within(root: object, target: object) -> str | None:
     """Such as "`log.file`, which step uses", or ``None`` if it is not found soon."""
-    came_from: dict[int, tuple[object, Step] | None] = {id(root): None}
+    came_from: dict[int, tuple[object, str] | None] = {id(root): None}
     queue = collections.deque([root])
     while queue and id(target) not in came_from and len(came_from) < _SEARCH_LIMIT:
         holder = queue.popleft()
-        for step, each in referents(holder):
+        for step, each in _referents(holder):
             if type(each) not in ATOMS and id(each) not in came_from:
                 came_from[id(each)] = holder, step
                 queue.append(each)
@@ -109,11 +83,12 @@ def name_within(root: object, target: object) -> str | None:
     for holder, step in reversed(path):
         owner = getattr(holder, "__module__", None) or ""
         if owner.partition(".")[0] == "torchbay":  # Our own names would mean nothing to the user.
-            name, where = str(step.key).lstrip("_"), ""
-            continue
-        name = extended(name, holder, step)
-        if isinstance(holder, FunctionType) and step.kind == "variable":
-            where = f", which {holder.__qualname__} uses"
+            name, where = step.lstrip("._"), ""
+        elif step.startswith((".", "[")):
+            name = (name + step)[-_LONGEST_NAME:]
+        else:
+            name = step
+            where = f", which {holder.__qualname__} uses" if type(holder) is FunctionType else where
     return f"`{name.lstrip('.')}`{where}" if name else None
 
 

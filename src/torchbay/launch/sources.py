@@ -101,7 +101,8 @@ def is_edited(name: str, functions: Iterable[FunctionType]) -> bool:
         warnings.simplefilter("ignore")  # The import has shown them.
         code = compile(file.read_bytes(), file, "exec", dont_inherit=True)
     present = set(map(_instructions, _with_inner(code)))
-    return any(_instructions(each.__code__) not in present for each in functions)
+    written = (each.__code__ for each in functions if each.__code__.co_filename == str(file))
+    return any(_instructions(each) not in present for each in written)
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:

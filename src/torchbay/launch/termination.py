@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NoReturn
 
@@ -51,6 +51,22 @@ class DeferredTermination:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.is_requested = True
+
+
+@contextlib.contextmanager
+def forking_loader_workers() -> Iterator[None]:
+    """Keep Linux's default from before Python 3.14, unless a start method is in use already.
+
+    A fork server dies of SIGTERM, imports the script again, and lacks the classes that were sent.
+    """
+    if sys.platform != "linux" or multiprocessing.get_start_method(allow_none=True):
+        yield
+        return
+    multiprocessing.set_start_method("fork")
+    try:
+        yield
+    finally:
+        multiprocessing.set_start_method(None, force=True)
 
 
 def _shield(termination: DeferredTermination) -> None:
