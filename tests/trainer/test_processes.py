@@ -17,15 +17,24 @@ from torchbay import (
 )
 
 
+class Export:
+    def __init__(self, model):
+        self.model = model
+
+    def on_epoch_end(self, event):
+        self.weights = event.worker.state_dict(self.model)
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_the_callers_model_and_callbacks_hold_the_result(tmp_path, strategy):
     model, stopper = seeded(Tied), EarlyStopping()
     parameters = list(model.parameters())
-    callbacks = [stopper, CSVLogger(tmp_path / "log.csv")]
+    callbacks = [stopper, CSVLogger(tmp_path / "log.csv"), export := Export(model)]
     found, (row,) = fit(
         model, loader(19, 4), loader(5, 2), devices=2, strategy=strategy, callbacks=callbacks
     )
     assert_same(found, plain_loop(seeded(Tied), loader(19, 8)), 1e-5)
+    assert_same(export.weights, found, 0)
     assert model.is_tied
     assert list(map(id, model.parameters())) == list(map(id, parameters))
     assert stopper.state_dict()["best"] == row["val/loss"]

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import attrs
@@ -17,7 +17,7 @@ from torchbay.errors import MisconfigurationException
 from torchbay.launch.joining import own_device
 from torchbay.launch.references import name_within
 from torchbay.launch.refusals import NotSentError
-from torchbay.launch.termination import DeferredTermination
+from torchbay.launch.termination import DeferredTermination, forking_loader_workers
 from torchbay.selection.backend import Hooks
 from torchbay.trainer.model_state import ModelState, borrowed, plain_attributes
 from torchbay.trainer.step_variables import StepVariables, warn_of_step_variables
@@ -98,7 +98,6 @@ class ModelEngine(Engine):
         is_meta = any(each.is_meta for each in model.parameters())
         wants_model = not is_meta and any(each is model for each in changes)
 
-        # Every rank copies, so that a callback which holds the model sees the same on all.
         trains_copy = is_sharded or is_meta
 
         def in_worker(worker: Worker) -> _Outcome[R]:
@@ -110,7 +109,13 @@ class ModelEngine(Engine):
             own = copy.deepcopy(model) if trains_copy else model
             is_in_place = is_caller and not trains_copy
             before, start = plain_attributes(own) if not is_in_place else {}, variables.digests()
-            with borrowed(own) if is_in_place else contextlib.nullcontext():
+            with contextlib.ExitStack() as contexts:
+                if trains_copy:
+                    contexts.enter_context(_showing(model, own))
+                elif is_caller:
+                    contexts.enter_context(borrowed(model))
+                if defers_sigterm:
+                    contexts.enter_context(forking_loader_workers())
                 result = job(ModelRun(worker, own, DeferredTermination(), is_sharded))
             outcome = _Outcome[R](worker.rank, is_caller, (start, variables.digests()))
             # Every rank takes part in gathering a sharded model.
@@ -138,6 +143,19 @@ class ModelEngine(Engine):
             outcome.model.load_into(model)
         warn_of_step_variables([each.variables for each in outcomes], outcome.is_caller)
         return outcome.results[0]
+
+
+@contextlib.contextmanager
+def _showing(model: nn.Module, trained: nn.Module) -> Iterator[None]:
+    """Inside, the model's layers have the attributes of the copy's.
+
+    A step or a callback that holds the model would otherwise use weights that never change.
+    """
+    with contextlib.ExitStack() as undo:
+        for layer, twin in list(zip(model.modules(), trained.modules(), strict=True)):
+            undo.callback(object.__setattr__, layer, "__dict__", vars(layer))
+            object.__setattr__(layer, "__dict__", vars(twin))
+        yield
 
 
 def _blame_callback(error: NotSentError, callbacks: Sequence[object]) -> None:
