@@ -1,12 +1,14 @@
 """Ordinary programs get a plain loop's result, or an error before any harm is done."""
 
+import multiprocessing
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.support.training import assert_same, fit, loader, net, plain_loop, seeded, sgd
+from tests.support.training import assert_same, fit, loader, net, plain_loop, samples, seeded, sgd
 from tests.trainer.test_recipes import on, trainer
 from torchbay import MisconfigurationException, Trainer
 
@@ -153,3 +155,11 @@ def test_batches_that_are_all_squeezed_still_give_rows():
         compute_metrics=lambda rows: {"most": rows["guess"].max()},
     )
     assert found["most"] == 3
+
+
+@pytest.mark.parametrize("batch_size", [4, None])
+def test_persistent_loader_workers_end_with_the_fit(batch_size):
+    rows = samples(8) if batch_size else list(loader(8, 4))
+    before = multiprocessing.active_children()
+    fit(net(), DataLoader(rows, batch_size, num_workers=1, persistent_workers=True), max_epochs=2)
+    assert multiprocessing.active_children() == before

@@ -70,6 +70,9 @@ class IndexedSource(Generic[B]):
             batches = _with_lent_batch(batches, peers, peers.rank in epoch.idle_ranks)
         return Reading(start.done, epoch.done, batches)
 
+    def close(self) -> None:
+        self._own = self._copy()
+
     def outline(self) -> Outline:
         if self._outline is None:
             length, head = length_of(self.loader.dataset), self._head

@@ -7,6 +7,7 @@ import itertools
 import operator
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
@@ -18,7 +19,7 @@ from torchbay.data.batches import Mover
 from torchbay.data.kinds import is_loader_function, source_of, source_of_function
 from torchbay.data.position import Outline, Position
 from torchbay.data.sharding import Peers, Share, other_thread
-from torchbay.data.source import Reading, ShardConfig
+from torchbay.data.source import Reading, ShardConfig, Source
 from torchbay.data.weights import (
     BatchWeight,
     LabelCheck,
@@ -67,6 +68,8 @@ class LoaderContext:
     thread: int = attrs.field(factory=threading.get_ident, init=False)
     #: For each loader in mid-epoch, the data sets and samplers that it has told that epoch.
     listeners: dict[object, list[object]] = attrs.field(factory=dict, init=False)
+    #: Any: each has its own type of batch.
+    sources: weakref.WeakSet[Source[Any]] = attrs.field(factory=weakref.WeakSet, init=False)
 
     @property
     def rank(self) -> int:
@@ -75,6 +78,11 @@ class LoaderContext:
     @property
     def world_size(self) -> int:
         return self.peers.world_size
+
+    def close(self) -> None:
+        """The garbage collector would come late, and then wait 5 seconds for each loader worker."""
+        for each in self.sources:
+            each.close()
 
     def is_own_thread(self) -> bool:
         return threading.get_ident() == self.thread
@@ -120,6 +128,7 @@ class PreparedLoader(Generic[B]):
             self._source = source_of_function(loader, config)
         else:
             self._source = source_of(loader, config)
+        context.sources.add(self._source)
         self._labels = LabelCheck()
         self._doubt: str | None = None
         self._current: Share[B] | None = None

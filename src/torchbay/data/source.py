@@ -64,6 +64,9 @@ class Source(Protocol[B]):
 
     def read(self, start: Position) -> Reading[B]: ...
 
+    def close(self) -> None:
+        """Let go of any persistent loader workers."""
+
     def outline(self) -> Outline:
         """That of the epoch that was last read or looked at."""
 

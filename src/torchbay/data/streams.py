@@ -61,6 +61,9 @@ class StreamSource(Generic[B]):
     def steps(self) -> int | None:
         return self._steps
 
+    def close(self) -> None:
+        self._reader = Reader(self.loader, self._config)
+
     def outline(self) -> Outline:
         if (batches := self._list) is None or self._outline.content:
             return self._outline

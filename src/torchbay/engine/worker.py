@@ -92,6 +92,7 @@ class Worker(Collectives):
             migrations.loader_state,
             fillers,
         )
+        cleanups.callback(self._loaders.close)
 
     @overload
     def prepare(
