@@ -72,7 +72,7 @@ def test_a_misspelt_export_is_an_attribute_error():
 
 
 LIGHT_WORK = """
-import sys, torchbay
+import sys, torchbay, torchbay.pytest_plugin
 
 @torchbay.registry.register("light")
 class Light:
@@ -88,7 +88,7 @@ print(*sys.modules)
 
 
 def test_registering_and_listing_import_neither_torch_nor_an_sdk():
-    heavy = {"torch", "numpy", "rich", "torch_xla", "habana_frameworks", "poptorch"}
+    heavy = {"torch", "numpy", "rich", "torch_xla", "habana_frameworks", "poptorch", "torchbay.sim"}
     assert not heavy & set(python("-c", LIGHT_WORK).stdout.split())
 
 
@@ -99,8 +99,8 @@ def test_shared_code_names_no_kind_of_device():
             words = [getattr(node, field, None) for field in ("attr", "id", "value")]
             if any(isinstance(each, str) and each in BUILT_IN and each != "cpu" for each in words):
                 named.add(path.relative_to(SOURCE).as_posix())
-    shared = {each for each in named if not each.startswith(("accelerators/", "integrations/xla/"))}
-    assert not shared
+    backends = ("accelerators/", "integrations/xla/", "sim/")
+    assert not {each for each in named if not each.startswith(backends)}
 
 
 if __name__ == "__main__":  # After an addition: python -m tests.test_package > tests/public_api.txt

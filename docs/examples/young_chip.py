@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-import tests.support.sim  # noqa: F401 - the import gives torch the device
+import torchbay.sim  # noqa: F401 - the import gives torch the device
 
 
 def gelu(x, *, approximate="none"):

@@ -4,7 +4,7 @@ from tests.benchmarks.ratios import ratios, timed
 from tests.support.processes import python
 
 ROUNDS = 3
-COMMAND = ("-m", "torchbay", "check", "sim", "--import", "tests.support.sim")
+COMMAND = ("-m", "torchbay", "check", "sim")
 #: The options of each run, and its budget in seconds.
 RUNS = {"Conformance kit": ([], 90), "Quick conformance kit": (["--quick"], 15)}
 

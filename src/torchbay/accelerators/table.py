@@ -14,4 +14,5 @@ BUILT_IN = {
     "xla": (f"{_XLA}:Xla", "The devices of torch_xla's runtime"),
     "hpu": (f"{_HERE}.hpu:Hpu", "Intel Gaudi"),
     "ipu": (f"{_HERE}.ipu:Ipu", "Graphcore IPUs; detection and selection only"),
+    "sim": (f"{_HERE}.sim:Sim", "A simulated device for tests; it computes on the CPU"),
 }

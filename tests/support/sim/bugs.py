@@ -15,16 +15,19 @@ import torch
 import torch.distributed as dist
 
 from torchbay import registry
+from torchbay.accelerators.sim import KIND
 from torchbay.accelerators.vendor import VendorDevice
+from torchbay.sim import collectives, kernels, memory, module, recurrent
+from torchbay.sim.fallback import run_on_host
 
-from . import collectives, kernels, memory, module, recurrent
+from . import copies
 
 aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
-_own_library = torch.library.Library(module.KIND, "FRAGMENT")
+_own_library = torch.library.Library(KIND, "FRAGMENT")
 _planted = set()
 _leaked = []
-_copies = [kernels._copy]
+_copies = [copies.copy]
 
 
 class _HostKernel:
@@ -47,7 +50,7 @@ def _replace(op, kernel, key="PrivateUse1"):
 
 
 def kernel(op, wrong):
-    return partial(_replace, op, partial(kernels._run_on_host, _HostKernel(op, wrong)))
+    return partial(_replace, op, partial(run_on_host, _HostKernel(op, wrong)))
 
 
 def ignoring(op, **fixed):
@@ -159,7 +162,7 @@ def _stuck(op, given):
 
 def _leak(target, source):
     if source.is_cpu and source.nbytes > 2**21:
-        _leaked.append(source.clone())
+        _leaked.append(memory.device_view(source.clone(), target.device.index or 0))
     return source
 
 
@@ -228,7 +231,7 @@ def _is_channels_last(tensor):
 
 def _lossy_resize(tensor, size, memory_format=None):
     grows = 0 < tensor.numel() < math.prod(size)
-    kernels._resize(tensor, size, memory_format)
+    kernels.resize(tensor, size, memory_format)
     return tensor.zero_() if grows else tensor
 
 
@@ -242,7 +245,7 @@ def _first_dim_only(op, given):
 
 
 def _on_first_card(op, *args):
-    return kernels._run_on_host(op, *args).to(f"{module.KIND}:0")
+    return run_on_host(op, *args).to(f"{KIND}:0")
 
 
 def _copying_diagonal(tensor, *args):
@@ -251,7 +254,7 @@ def _copying_diagonal(tensor, *args):
 
 def _without_host_scalars(tensor, other):
     other = torch.zeros_like(other) if other.is_cpu else other
-    return kernels._run_on_host(aten.maximum.default, tensor, other)
+    return run_on_host(aten.maximum.default, tensor, other)
 
 
 def _dense_out(op, given):
@@ -303,7 +306,7 @@ def _no_bfloat16_unscale(op, given):
     return op(**given)
 
 
-_Group = collectives._ProcessGroup
+_Group = collectives.ProcessGroup
 
 BUGS = {
     # Arguments
@@ -432,7 +435,7 @@ def plant(*names):
 @registry.register("buggy")
 @attrs.frozen
 class Buggy(VendorDevice):
-    kind: str = module.KIND
+    kind: str = KIND
     bugs: str = ""
     strategies: str = "single+ddp"
 

@@ -6,11 +6,20 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import memory
-from .module import KIND
+from torchbay.accelerators.sim import KIND
+from torchbay.sim import memory
+
 from .traits import ACTIVE
 
 _kernel = threading.local()
+
+
+def on_device(value):
+    return isinstance(value, torch.Tensor) and value.device.type == KIND
+
+
+def unwrapped(tensor):
+    return getattr(tensor, "plain", tensor)
 
 
 class Wrapper(torch.Tensor):
@@ -42,13 +51,13 @@ class _Mode(TorchDispatchMode):
 
 def wrapped(tensor):
     """What a kernel returns for a new tensor."""
-    is_wanted = ACTIVE & {"subclass", "mode"} and not getattr(_kernel, "is_running", False)
-    return Wrapper(tensor) if is_wanted and memory.on_device(tensor) else tensor
+    is_wanted = not getattr(_kernel, "is_running", False)
+    return Wrapper(tensor) if is_wanted and on_device(tensor) else tensor
 
 
 def _run(op, args, kwargs):
     given = {id(each.plain): each for each in tree_leaves((args, kwargs)) if type(each) is Wrapper}
-    inner_args, inner_kwargs = tree_map_only(Wrapper, memory.unwrapped, (args, kwargs))
+    inner_args, inner_kwargs = tree_map_only(Wrapper, unwrapped, (args, kwargs))
     _kernel.is_running = True
     try:
         result = op(*inner_args, **inner_kwargs)
@@ -66,7 +75,7 @@ def _hide(name, error_type, message):
     method = getattr(torch.Tensor, name)
 
     def on_the_host_only(tensor):
-        if memory.on_device(tensor):
+        if on_device(tensor):
             raise error_type(message)
         return method(tensor)
 
@@ -74,10 +83,14 @@ def _hide(name, error_type, message):
 
 
 def register() -> None:
+    if ACTIVE & {"subclass", "mode"}:
+        device_view, storage_of = memory.device_view, memory.storage_of
+        memory.device_view = lambda host, index: wrapped(device_view(host, index))
+        memory.storage_of = lambda tensor: storage_of(unwrapped(tensor))
     if "mode" in ACTIVE:
         _Mode().__enter__()
     if "no_storage" in ACTIVE:
         _hide("data_ptr", RuntimeError, "Cannot access data pointer of Tensor without storage")
         _hide("untyped_storage", NotImplementedError, "Cannot access storage of OpaqueTensorImpl")
         has_storage = torch._C._has_storage
-        torch._C._has_storage = lambda tensor: has_storage(tensor) and not memory.on_device(tensor)
+        torch._C._has_storage = lambda tensor: has_storage(tensor) and not on_device(tensor)

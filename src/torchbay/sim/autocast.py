@@ -4,9 +4,8 @@ from functools import partial
 
 import torch
 
-from .memory import on_device
-from .module import KIND
-from .traits import ACTIVE
+from torchbay.accelerators.sim import KIND
+from torchbay.sim.libraries import Operator, fall_back, implement
 
 _LOW_PRECISION_OPS = (
     "addbmm",
@@ -52,17 +51,14 @@ _FULL_PRECISION_OPS = (
 _KEY = "AutocastPrivateUse1"
 _KEYS = torch.DispatchKeySet(torch.DispatchKey.AutocastPrivateUse1)
 
-# Registrations last only as long as their library does.
-_fallback_library = torch.library.Library("_", "IMPL")
-_aten_library = torch.library.Library("aten", "IMPL")
+
+def _cast(value: object, dtype: torch.dtype) -> object:
+    if not isinstance(value, torch.Tensor) or value.device.type != KIND:
+        return value
+    return value.to(dtype) if value.is_floating_point() and value.dtype != torch.float64 else value
 
 
-def _cast(value, dtype: torch.dtype):
-    eligible = on_device(value) and value.is_floating_point() and value.dtype != torch.float64
-    return value.to(dtype) if eligible else value
-
-
-def _run_as(dtype: torch.dtype | None, op, /, *args, **kwargs):
+def _run_as(dtype: torch.dtype | None, op: Operator, /, *args: object, **kwargs: object) -> object:
     dtype = dtype or torch.get_autocast_dtype(KIND)
     with torch._C._ExcludeDispatchKeyGuard(_KEYS):
         return op(
@@ -71,11 +67,14 @@ def _run_as(dtype: torch.dtype | None, op, /, *args, **kwargs):
         )
 
 
+def _operator(name: str) -> Operator:
+    packet, _, overload = name.partition(".")
+    op: Operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return op
+
+
 def register() -> None:
-    _fallback_library.fallback(torch.library.fallthrough_kernel, _KEY)
-    lowered = ("mm",) if "partial_autocast" in ACTIVE else _LOW_PRECISION_OPS
-    for names, dtype in ((lowered, None), (_FULL_PRECISION_OPS, torch.float32)):
-        for name in names:
-            packet, _, overload = name.partition(".")
-            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            _aten_library.impl(op, partial(_run_as, dtype, op), _KEY)
+    fall_back(torch.library.fallthrough_kernel, _KEY)
+    for names, dtype in ((_LOW_PRECISION_OPS, None), (_FULL_PRECISION_OPS, torch.float32)):
+        for op in map(_operator, names):
+            implement(op, partial(_run_as, dtype, op), _KEY)
