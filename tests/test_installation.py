@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.docs.test_pages import blocks
 from tests.mypy.checkers import mypy, project
 from tests.support.processes import ROOT, python
 
@@ -29,8 +30,21 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
+TWO_COMMANDS = """
+from torchbay.cli import main
+assert main(["demo", "--accelerator", "sim"]) == 0
+assert main(["check", "sim", "--only", "protocol", "--html", "report.html"]) == 0
+"""
+
+
+def pytest_on_the_guide(folder, **there):
+    """The manual's test, which finds its fixture through the installed entry point."""
+    (folder / "test_guide.py").write_text(blocks(ROOT / "docs/simulated-device.md", "python")[0])
+    return python("-m", "pytest", "test_guide.py", check=False, **there).stdout
+
+
 @pytest.mark.parametrize("package", [wheel, git_url])
-def test_the_demo_runs(tmp_path, package):
+def test_an_install_works_outside_the_checkout(tmp_path, package):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "src", source / "src")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
@@ -40,8 +54,17 @@ def test_the_demo_runs(tmp_path, package):
     found = python("-c", "import torchbay; print(*torchbay.__path__)", **there).stdout.strip()
     assert found == str(site / "torchbay")
     assert (site / "torchbay/py.typed").exists()
-    result = json.loads(python(site / "bin/torchbay", "demo", "--json", **there).stdout)
-    assert result["accuracy"] >= 0.95
+    assert (site / "torchbay/testing/report/page.css").exists()
+    # The two installs differ only in how the files arrive, so they share the work.
+    if package is wheel:
+        assert "on the same device" in pytest_on_the_guide(tmp_path, **there)
+        return
+    (tmp_path / "script.py").write_text(TWO_COMMANDS)
+    run = ["run", "sim", "--json", "script.py"]
+    finished = python(site / "bin/torchbay", *run, **there)
+    assert json.loads(finished.stdout)["devices"] == ["sim:0"]
+    assert float(finished.stderr.split("accuracy: ")[1].split()[0]) >= 0.95
+    assert "sim conforms" in (tmp_path / "report.html").read_text("utf-8")
 
 
 @pytest.fixture

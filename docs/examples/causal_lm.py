@@ -132,7 +132,9 @@ def main() -> None:
         batch_weight=count_tokens,
         compute_metrics=perplexity,
         optimizer=adamw,
-        scheduler=lambda optimizer: get_linear_schedule_with_warmup(optimizer, 2, trainer.total_steps),
+        scheduler=lambda optimizer: get_linear_schedule_with_warmup(
+            optimizer, 2, trainer.total_steps
+        ),
         resume=True,
     )
     if trainer.rank == 0:

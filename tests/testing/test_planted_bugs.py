@@ -117,10 +117,9 @@ def report(tmp_path_factory):
 
 
 def test_the_clean_device_conforms():
-    finished = python("-m", "torchbay", "check", "sim", "--import", "tests.support.sim", "--json")
+    finished = python("-m", "torchbay", "check", "sim", "--json")
     passed, skipped = results(finished, "passed"), results(finished, "skipped")
-    absent = ["pinned_memory", "streams", "generator", "accelerator.synchronize"]
-    assert list(skipped) == [*absent, "accelerator.memory_allocated", "strategies"]
+    assert list(skipped) == ["auto", "streams", "generator", "strategies"]
     assert skipped["streams"]["detail"].startswith("not supported, so FSDP cannot run")
     assert "the distributed backend 'simgloo'" in passed["process_group"]["detail"]
     found = json.loads(finished.stdout)

@@ -1,4 +1,4 @@
-"""The command line: ``torchbay list``, ``show``, ``check`` and ``demo``."""
+"""The command line: ``torchbay list``, ``show``, ``check``, ``run`` and ``demo``."""
 
 import argparse
 import importlib
@@ -9,19 +9,19 @@ import warnings
 from collections.abc import Sequence
 
 from torchbay.accelerators import registry
-from torchbay.cli import check
+from torchbay.cli import check, run
+from torchbay.cli.modules import import_modules
 from torchbay.cli.params import with_params
-from torchbay.core.messages import describe_error
-from torchbay.errors import MisconfigurationException, TorchbayError
+from torchbay.errors import TorchbayError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            for module in options.modules:
-                _import(module)
+            if options.command != "run":  # A script's warnings keep their lines.
+                warnings.showwarning = _show_warning
+            import_modules(options.modules)
             if options.command == "check":
                 options.backend = with_params(options.name, options.params, registry)
             # Each command loads only what it needs, so that --help is quick.
@@ -76,6 +76,10 @@ def _parser() -> argparse.ArgumentParser:
     check.add_arguments(checking)
     checking.set_defaults(command="check")
 
+    running = commands.add_parser("run", parents=[shared, params], help="run a script on a backend")
+    run.add_arguments(running)
+    running.set_defaults(command="run")
+
     demo = commands.add_parser("demo", parents=[shared, params], help="train a digit classifier")
     demo.add_argument(
         "--accelerator",
@@ -91,20 +95,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.set_defaults(command="demo")
     return parser
-
-
-def _import(module: str) -> None:
-    if "" not in sys.path:
-        sys.path.insert(0, "")  # As `python -m torchbay` does, for a module in this folder.
-    try:
-        importlib.import_module(module)
-    except TorchbayError:
-        raise
-    except Exception as error:
-        raise MisconfigurationException(
-            f"--import {module!r} failed ({describe_error(error)}). Give the name of a module that "
-            "can be imported from this folder, without '.py'."
-        ) from error
 
 
 def _show_warning(message: Warning | str, *where: object, **more: object) -> None:

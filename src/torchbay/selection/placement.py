@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 import attrs
@@ -14,7 +16,7 @@ from torchbay.core.registry import Registry
 from torchbay.core.secrets import safe_repr
 from torchbay.core.spec import Spec
 from torchbay.errors import ContractError, MisconfigurationException
-from torchbay.protocols import Accelerator
+from torchbay.protocols import Accelerator, Devices
 from torchbay.selection.backend import Backend
 from torchbay.selection.choice import best_backend, named_backend
 from torchbay.selection.grammar import DevicesArgument, Request, parse_request
@@ -36,6 +38,38 @@ class Placement:
     accelerator: Accelerator = attrs.field(repr=safe_repr)
     #: What its ``get_parallel_devices`` returned, as a list.
     parallel_devices: list[object]
+
+
+@attrs.frozen(kw_only=True)
+class Meaning:
+    """What ``"auto"`` stands for in a script that ``torchbay run`` has started."""
+
+    name: str
+    #: In place of the registered one, where init params were given.
+    spec: Spec[Accelerator] | None
+    devices: Devices | None
+
+    def covers(self, name: str) -> bool:
+        return name.strip().lower() in ("auto", self.name.lower())
+
+    def backend(self) -> Backend:
+        """A new instance, so that each run of the script has its hooks called in their order."""
+        if self.spec is None:
+            return named_backend(self.name, accelerators.registry)
+        return Backend(self.name, Backend.of_spec(self.spec).accelerator)
+
+
+# Not a context variable, which the script's threads would not inherit.
+_meanings: list[Meaning] = []
+
+
+@contextlib.contextmanager
+def auto_meaning(meaning: Meaning) -> Iterator[None]:
+    _meanings.append(meaning)
+    try:
+        yield
+    finally:
+        _meanings.pop()
 
 
 def resolve(
@@ -68,12 +102,15 @@ def place(
 
     if isinstance(accelerator, str) or _is_torch_device(accelerator):
         name, request = _split_index(str(accelerator), request, devices)
-        if name.strip().lower() != "auto":
-            backend = named_backend(name, registry)
+        is_auto = name.strip().lower() == "auto"
+        name = request.kind if is_auto and request.kind else name
+        if _meanings and _meanings[-1].covers(name):
+            backend = _meanings[-1].backend()
+            request = attrs.evolve(request, devices=request.devices or _meanings[-1].devices)
+        elif is_auto and not request.kind:
+            backend = best_backend(registry)
         else:
-            backend = (
-                named_backend(request.kind, registry) if request.kind else best_backend(registry)
-            )
+            backend = named_backend(name, registry)
     elif isinstance(accelerator, Spec):
         backend = Backend.of_spec(accelerator)
     else:

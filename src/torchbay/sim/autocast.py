@@ -49,7 +49,7 @@ _FULL_PRECISION_OPS = (
 )
 
 _KEY = "AutocastPrivateUse1"
-_KEYS = torch.DispatchKeySet(torch.DispatchKey.AutocastPrivateUse1)
+_KEYS = torch.DispatchKeySet(getattr(torch.DispatchKey, _KEY))
 
 
 def _cast(value: object, dtype: torch.dtype) -> object:

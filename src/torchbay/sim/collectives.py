@@ -162,4 +162,4 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 def register() -> None:
     dist.Backend.register_backend(BACKEND, ProcessGroup, devices=[KIND])
     # DistributedDataParallel has no timer for this device, and would print a warning about it.
-    dist.Logger.set_runtime_stats_and_log = lambda logger: None
+    dist.Logger.set_runtime_stats_and_log = lambda self: None  # type: ignore[method-assign]

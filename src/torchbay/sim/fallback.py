@@ -87,9 +87,7 @@ def _common_index(op: Operator, signature: _Signature, arguments: Mapping[str, A
                 devices.add(tensor.device)
     if len(devices) > 1:
         found = " and ".join(sorted(map(str, devices)))
-        raise RuntimeError(
-            f"Expected all tensors to be on the same device, but {op} found {found}"
-        )
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {op} found {found}")
     (device,) = devices
     if device.type != KIND:
         raise RuntimeError(f"Expected the indices of {op} on {device}, but they are on {KIND}")

@@ -95,7 +95,8 @@ def device_view(host: Tensor, index: int) -> Tensor:
 
 def host_storage(storage: UntypedStorage) -> UntypedStorage:
     """A CPU storage over the same memory, valid only while `storage` lives."""
-    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
+    borrow = torch._C._construct_storage_from_data_pointer
+    return borrow(storage.data_ptr(), CPU, storage.nbytes())  # type: ignore[return-value]  # A wrong stub.
 
 
 def host_view(tensor: Tensor) -> Tensor:

@@ -24,7 +24,8 @@ def _new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage
     return memory.device_storage(host, index_of(device))
 
 
-def _deserialize(storage: UntypedStorage, location: str) -> UntypedStorage | None:
+# Any: torch declares three classes of storage here, but passes only untyped ones.
+def _deserialize(storage: Any, location: str) -> UntypedStorage | None:
     if location.partition(":")[0] != KIND:
         return None
     # The copy cuts the tie to a file loaded with `mmap=True`.
@@ -32,7 +33,7 @@ def _deserialize(storage: UntypedStorage, location: str) -> UntypedStorage | Non
 
 
 def register() -> None:
-    UntypedStorage.__new__ = staticmethod(_new)
+    UntypedStorage.__new__ = staticmethod(_new)  # type: ignore[method-assign,assignment]  # A patch.
     torch.serialization.register_package(
         _AHEAD_OF_TORCHS_DESERIALIZER, tagger=lambda storage: None, deserializer=_deserialize
     )

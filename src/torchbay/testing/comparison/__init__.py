@@ -148,6 +148,8 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         """Modes that share `routes` find out only once whether an operator falls back."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.comparison = Comparison()
+        #: The kinds of device on which a call has made or read values.
+        self.device_types: set[str] = set()
         self._tolerance, self._around = tolerance, around
         self._thread = threading.get_ident()
         self._listed: set[Mismatch] = set()
@@ -173,6 +175,8 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 return run_composite(IMPLICIT, operator, args, kwargs)
         with self._around(str(operator)):
             tensors = list(tensors_in(args, kwargs))
+            if has_values(operator):
+                self.device_types.add(device.type)
             is_dense = all(each.layout == torch.strided and not each.is_meta for each in tensors)
             if has_values(operator) and is_repeatable(operator) and is_dense:
                 result = self._compare(operator, device, args, kwargs)
@@ -328,7 +332,9 @@ def _users_line(frame: FrameType | None) -> str:
     """The innermost line of the caller's own files, or else of a package that is not torch."""
     in_package = ""
     while frame:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+        # The package first: under ``python -m``, a module of ours is named ``__main__``.
+        module = frame.f_globals.get("__package__") or frame.f_globals.get("__name__", "")
+        if module.partition(".")[0] not in _LIBRARIES:
             line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
             if not line.startswith(_INSTALLED):
                 return line

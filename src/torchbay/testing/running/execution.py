@@ -41,6 +41,8 @@ from torchbay.testing.running.target import Target
 
 #: The time that a child gets for its imports, which are no part of any check.
 _START_SECONDS = 300.0
+#: These add kernels by themselves, as for torch's compiler or for a device of an earlier test.
+_KERNEL_SOURCES = ("torch.", "torchbay.")
 _CRASH_REMEDY = "Run the reproduction under a debugger, and look for an access out of bounds."
 _HANG_REMEDY = "Look for a wait that never ends. If the device is only slow, raise the timeout."
 
@@ -123,8 +125,8 @@ class Executor:
                 self._child = ChildProcess()
                 start = functools.partial(_start, self._target.imports, load)
                 kernels = self._child.call(start, timeout=limit)
-                if _vendor_kernels() - kernels:  # torch adds some itself, as with its compiler.
-                    loaded = [name for name in sys.modules if name.startswith("torch.")]
+                if _vendor_kernels() - kernels:
+                    loaded = [name for name in sys.modules if name.startswith(_KERNEL_SOURCES)]
                     kernels = self._child.call(functools.partial(_catch_up, loaded), timeout=limit)
                 if lacking := _vendor_kernels() - kernels:  # It would judge another device.
                     self.why_in_process = f"a new process lacks its kernel for {min(lacking)}"
