@@ -148,6 +148,7 @@ def outcome(tmp_path_factory):
 
 
 @needs_the_device
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="the fixture skips beside a GPU")
 @pytest.mark.parametrize("name", CHECKS)
 def test_presence(outcome, name):
     outcome(name)

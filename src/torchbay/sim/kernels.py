@@ -59,18 +59,25 @@ def resize(
     return tensor
 
 
-# Any, here and below: the options are passed on as they come.
-def _to_copy(tensor: Tensor, *, device: torch.device | None = None, **options: Any) -> Tensor:
-    """torch's own asks for pinned memory if a copy to the host is not to block."""
-    device = device or tensor.device
-    options |= {"non_blocking": False, "pin_memory": False}
-    if device.type != KIND:
-        moved: Tensor = aten._to_copy.default(memory.host_view(tensor), device=device, **options)
-        return moved
-    host = aten._to_copy.default(memory.host_view(tensor), **options)
-    return memory.device_view(host, index_of(device))
+def _to_copy(
+    tensor: Tensor,
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | None = None,
+    memory_format: torch.memory_format | None = None,
+    **hints: object,
+) -> Tensor:
+    """It ignores ``non_blocking``, for which torch's own would ask for a pinned allocator."""
+    if layout not in (None, torch.strided):
+        raise RuntimeError(f"to() cannot change a strided tensor's layout to {layout}")
+    device, host = device or tensor.device, memory.host_view(tensor)
+    stays, form = device.type == KIND, memory_format or torch.preserve_format
+    copied = host.to(memory.CPU if stays else device, dtype, copy=True, memory_format=form)
+    return memory.device_view(copied, index_of(device)) if stays else copied
 
 
+# Any: the options are passed on as they come.
 def _allocate(make: Any, /, *layout: Sequence[int], device: torch.device, **options: Any) -> Tensor:
     """Most operators allocate first, so this skips the fallback's work."""
     return memory.device_view(make(*layout, device=memory.CPU, **options), index_of(device))

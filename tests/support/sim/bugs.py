@@ -162,7 +162,7 @@ def _stuck(op, given):
 
 def _leak(target, source):
     if source.is_cpu and source.nbytes > 2**21:
-        _leaked.append(memory.device_view(source.clone(), target.device.index or 0))
+        _leaked.append(source.clone())
     return source
 
 

@@ -15,7 +15,6 @@ _LACKING = {
     "bare_module": ["is_available", "device_count", "current_device"],
     "no_fork_probe": ["_is_in_bad_fork"],
     "no_rng_state": ["get_rng_state", "set_rng_state"],
-    "allocator_stats": [name for name in vars(module) if "memory_" in name],
 }
 #: The operators whose kernels each trait takes away.
 _WITHDRAWN = {
@@ -43,6 +42,9 @@ def _flat_layer_norm_backward(gradient, batch, shape, mean, deviation, *rest):
 
 def register() -> None:
     global generator
+    for name in [each for each in vars(module) if "memory_" in each]:
+        delattr(module, name)
+    torch._C._accelerator_isAllocatorInitialized = lambda: "allocator_stats" in ACTIVE
     for trait in ACTIVE:
         for name in _LACKING.get(trait, ()):
             delattr(module, name)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import re
@@ -33,7 +34,7 @@ from torchbay.testing.checks.outcomes import (
     Observations,
     Outcome,
 )
-from torchbay.testing.checks.subject import Subject, is_working
+from torchbay.testing.checks.subject import Subject, is_working, one_thread
 from torchbay.testing.checks.table import check_named
 from torchbay.testing.checks.tracker import Tracker, read_crash
 from torchbay.testing.report import Cell
@@ -67,6 +68,7 @@ class Executor:
         self._is_quick = is_quick
         self._warnings: list[str] = []
         self._child: ChildProcess | None = None
+        self._prepared: set[Callable[[], object]] = set()
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._fatal: dict[str, Fault] = {}
         self._crashed: set[str] = set()
@@ -132,7 +134,10 @@ class Executor:
                     self.why_in_process = f"a new process lacks its kernel for {min(lacking)}"
                     self._end_child()
                     return self._run_in_process(request)
-            self._child.call(functools.partial(_preload, request.check), timeout=limit)
+            for prepare in _preparations(request.check):
+                if prepare not in self._prepared:  # A call costs as much as a small check.
+                    self._child.call(prepare, timeout=limit)
+                    self._prepared.add(prepare)
             limit, started = request.timeout, time.perf_counter()
             return self._child.call(functools.partial(_execute, request, load), timeout=limit)
         except TimeoutError:
@@ -166,6 +171,7 @@ class Executor:
         if self._child:
             self._child.close()
             self._child = None
+            self._prepared.clear()
 
 
 def opinfo_names() -> list[str]:
@@ -188,12 +194,19 @@ def _catch_up(modules: Sequence[str]) -> set[str]:
     return _vendor_kernels()
 
 
-def _preload(check: str) -> None:
-    """Make the imports that take seconds, so that they do not count against the time limit."""
+def _preparations(check: str) -> Iterator[Callable[[], object]]:
+    """The imports that take seconds. They come first, so as not to count against the time limit."""
     if check == "hook_order" or check_named(check).group != "contract":
-        importlib.import_module("torch._dynamo")  # Optimizers and dispatch modes load it.
+        yield _import_compiler
     if check.startswith(opinfo.PREFIX):
-        opinfo.names()
+        yield opinfo.names
+
+
+def _import_compiler() -> None:
+    gc.disable()  # It makes a great many objects that never die.
+    importlib.import_module("torch._dynamo")  # Optimizers and dispatch modes load it.
+    gc.freeze()
+    gc.enable()
 
 
 def _vendor_kernels() -> set[str]:
@@ -208,7 +221,10 @@ def _execute(
     registry: Registry[Accelerator] | None = None,
 ) -> Outcome:
     start = time.perf_counter()
-    with _subject(request, load, registry) as subject:
+    # An operator's check does this itself, except while it is timed.
+    is_small = check_named(request.check).group in ("runtime", "models")
+    threads = one_thread() if is_small else contextlib.nullcontext()
+    with threads, _subject(request, load, registry) as subject:
         outcome = _outcome(request.check, subject)
     return attrs.evolve(outcome, seen=subject.seen, seconds=time.perf_counter() - start)
 
