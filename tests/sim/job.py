@@ -46,6 +46,6 @@ if __name__ == "__main__":
     dist.init_process_group(device_id=device)
     assert (dist.get_rank(), resolve().name) == (device.index, "sim")
     check_collectives(dist.get_rank(), device)
-    assert_same(fit(net(), loader(16, 4))[0], wanted, 1e-6)
+    assert_same(fit(net(), loader(16, 4), loader(5, 2))[0], wanted, 1e-6)
     dist.barrier()
     dist.destroy_process_group()

@@ -78,6 +78,10 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         # `init_process_group` asks for this when given a `device_id`, as Lightning does.
         return self._gloo
 
+    def _get_sequence_number_for_group(self) -> int:
+        # The Trainer asks, to learn whether a step makes collective calls.
+        return int(self._gloo._get_sequence_number_for_group())
+
     def allreduce(self, tensors: Tensors, opts: Options = None) -> _Work:
         staged = _stage(tensors)
         opts = opts or c10d.AllreduceOptions()

@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import inspect
 import math
 import os
 import time
@@ -69,13 +70,19 @@ def together(*bugs):
 
 
 def patched(owner, name, wrong):
-    """`wrong` takes the right function first."""
+    """`wrong` takes the right function first.
 
-    def plant():
-        right = getattr(owner, name)
-        setattr(owner, name, lambda *args, **kwargs: wrong(right, *args, **kwargs))
+    The patch is made now and lies dormant, as a launch refuses one that its workers would lack.
+    """
+    right, processes = getattr(owner, name, None), set()
 
-    return plant
+    def function(*args, **kwargs):
+        return (partial(wrong, right) if os.getpid() in processes else right)(*args, **kwargs)
+
+    if right:
+        function.__signature__ = inspect.signature(right)
+        setattr(owner, name, function)
+    return lambda: processes.add(os.getpid())
 
 
 def copying(wrong):
