@@ -74,15 +74,16 @@ def patched(owner, name, wrong):
 
     The patch is made now and lies dormant, as a launch refuses one that its workers would lack.
     """
-    right, processes = getattr(owner, name, None), set()
+    right, key = getattr(owner, name, None), (name, wrong.__code__.co_firstlineno)
 
     def function(*args, **kwargs):
-        return (partial(wrong, right) if os.getpid() in processes else right)(*args, **kwargs)
+        is_planted = (os.getpid(), key) in _planted
+        return wrong(right, *args, **kwargs) if is_planted else right(*args, **kwargs)
 
     if right:
         function.__signature__ = inspect.signature(right)
         setattr(owner, name, function)
-    return lambda: processes.add(os.getpid())
+    return lambda: _planted.add((os.getpid(), key))
 
 
 def copying(wrong):
