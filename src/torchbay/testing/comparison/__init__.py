@@ -38,6 +38,8 @@ from torchbay.testing.comparison.routes import falls_back
 
 _LIBRARIES = ("torch", "torchbay", "contextlib")
 _INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib", "scripts")), "<frozen")
+#: Beyond this environment's own, as in one that it inherits from, or in the user's site.
+_PACKAGE_FOLDERS = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _MOST_EPSILONS = 8
 
 
@@ -336,7 +338,7 @@ def _users_line(frame: FrameType | None) -> str:
         module = frame.f_globals.get("__package__") or frame.f_globals.get("__name__", "")
         if module.partition(".")[0] not in _LIBRARIES:
             line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            if not line.startswith(_INSTALLED):
+            if not (line.startswith(_INSTALLED) or _PACKAGE_FOLDERS.search(line)):
                 return line
             in_package = in_package or line
         frame = frame.f_back
