@@ -127,6 +127,8 @@ class Findings:
                 f"{len(found.fallbacks)} through a fallback.\n{found.calls} calls were compared "
                 "with the CPU, with only the values that this run had."
             )
+        elif self.script_status:
+            verdict = f"It had not used {devices} yet."
         else:
             verdict = (
                 f"The script never used {'one of ' * (len(self.devices) > 1)}{devices}. Let it "
