@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import inspect
 import math
 import os
 import time
@@ -15,16 +16,19 @@ import torch
 import torch.distributed as dist
 
 from torchbay import registry
+from torchbay.accelerators.sim import KIND
 from torchbay.accelerators.vendor import VendorDevice
+from torchbay.sim import collectives, kernels, memory, module, recurrent
+from torchbay.sim.fallback import run_on_host
 
-from . import collectives, kernels, memory, module, recurrent
+from . import copies
 
 aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
-_own_library = torch.library.Library(module.KIND, "FRAGMENT")
+_own_library = torch.library.Library(KIND, "FRAGMENT")
 _planted = set()
 _leaked = []
-_copies = [kernels._copy]
+_copies = [copies.copy]
 
 
 class _HostKernel:
@@ -47,7 +51,7 @@ def _replace(op, kernel, key="PrivateUse1"):
 
 
 def kernel(op, wrong):
-    return partial(_replace, op, partial(kernels._run_on_host, _HostKernel(op, wrong)))
+    return partial(_replace, op, partial(run_on_host, _HostKernel(op, wrong)))
 
 
 def ignoring(op, **fixed):
@@ -66,13 +70,20 @@ def together(*bugs):
 
 
 def patched(owner, name, wrong):
-    """`wrong` takes the right function first."""
+    """`wrong` takes the right function first.
 
-    def plant():
-        right = getattr(owner, name)
-        setattr(owner, name, lambda *args, **kwargs: wrong(right, *args, **kwargs))
+    The patch is made now and lies dormant, as a launch refuses one that its workers would lack.
+    """
+    right, key = getattr(owner, name, None), (name, wrong.__code__.co_firstlineno)
 
-    return plant
+    def function(*args, **kwargs):
+        is_planted = (os.getpid(), key) in _planted
+        return wrong(right, *args, **kwargs) if is_planted else right(*args, **kwargs)
+
+    if right:
+        function.__signature__ = inspect.signature(right)
+        setattr(owner, name, function)
+    return lambda: _planted.add((os.getpid(), key))
 
 
 def copying(wrong):
@@ -228,7 +239,7 @@ def _is_channels_last(tensor):
 
 def _lossy_resize(tensor, size, memory_format=None):
     grows = 0 < tensor.numel() < math.prod(size)
-    kernels._resize(tensor, size, memory_format)
+    kernels.resize(tensor, size, memory_format)
     return tensor.zero_() if grows else tensor
 
 
@@ -242,7 +253,7 @@ def _first_dim_only(op, given):
 
 
 def _on_first_card(op, *args):
-    return kernels._run_on_host(op, *args).to(f"{module.KIND}:0")
+    return run_on_host(op, *args).to(f"{KIND}:0")
 
 
 def _copying_diagonal(tensor, *args):
@@ -251,7 +262,7 @@ def _copying_diagonal(tensor, *args):
 
 def _without_host_scalars(tensor, other):
     other = torch.zeros_like(other) if other.is_cpu else other
-    return kernels._run_on_host(aten.maximum.default, tensor, other)
+    return run_on_host(aten.maximum.default, tensor, other)
 
 
 def _dense_out(op, given):
@@ -303,7 +314,7 @@ def _no_bfloat16_unscale(op, given):
     return op(**given)
 
 
-_Group = collectives._ProcessGroup
+_Group = collectives.ProcessGroup
 
 BUGS = {
     # Arguments
@@ -432,7 +443,7 @@ def plant(*names):
 @registry.register("buggy")
 @attrs.frozen
 class Buggy(VendorDevice):
-    kind: str = module.KIND
+    kind: str = KIND
     bugs: str = ""
     strategies: str = "single+ddp"
 
