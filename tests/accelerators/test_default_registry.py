@@ -7,7 +7,7 @@ import torchbay
 from tests.support.backends import Host
 from torchbay import MisconfigurationException, call_register_accelerators
 
-BUILT_IN = ["cpu", "cuda", "mps", "xpu", "gpu", "tpu", "xla", "hpu", "ipu"]
+BUILT_IN = ["cpu", "cuda", "mps", "xpu", "gpu", "tpu", "xla", "hpu", "ipu", "sim"]
 
 
 @pytest.fixture

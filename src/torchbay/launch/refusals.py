@@ -15,6 +15,6 @@ class NotSentError(MisconfigurationException):
 
 def not_sent(problem: str, remedy: str) -> NotSentError:
     return NotSentError(
-        f"{problem}. {remedy}, or start the script with torchrun, which runs the whole script on "
-        "each rank."
+        f"{problem}. {remedy}, or run the whole script on each rank, with `torchbay run NAME "
+        "--devices N script.py` or torchrun."
     )
