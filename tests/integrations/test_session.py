@@ -1,10 +1,12 @@
 """Setting up a backend for a whole process, with no framework."""
 
+import contextlib
 import importlib
 from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 from tests.integrations.chips import refusal
 from tests.support.backends import Host, Recording
@@ -84,9 +86,23 @@ def test_a_process_group_that_the_environment_does_not_describe_is_refused():
         assert "Set RANK, LOCAL_RANK and WORLD_SIZE" in refusal(start, "cpu")
 
 
-def test_a_device_whose_parameters_cannot_be_kept_is_warned_of():
-    with pytest.warns(UserWarning, match="replaces its parameters"):
-        keep_parameters_on(torch.device("meta"))
+def test_a_model_keeps_its_parameters_on_a_device_where_torch_would_replace_them():
+    first, second, plain_to, seen = nn.LSTM(2, 2), nn.Linear(2, 8), nn.Module.to, []
+    shared = second.weight = first.weight_ih_l0
+    shared.is_exempt, before = True, list(first.parameters())
+    shared.register_hook(seen.append)
+    with contextlib.ExitStack() as cleanups:
+        keep_parameters_on(torch.device("meta"), cleanups)
+        first.to("meta")
+        assert list(map(id, first.parameters())) == list(map(id, before))
+        assert (second.weight.is_meta, shared.is_exempt) == (True, True)
+        second.to("meta")(torch.ones(2, device="meta")).sum().backward()
+        assert len(seen) == 1
+
+        viewed = nn.Linear(2, 2)
+        _rows = viewed.weight[0], viewed.weight[1]
+        assert "Linear.weight cannot be moved" in refusal(viewed.to, "meta")
+    assert nn.Module.to is plain_to
 
 
 @pytest.mark.parametrize("name", ["accelerate", "deepspeed", "transformers"])

@@ -1,7 +1,8 @@
-"""Tensors that are split among the ranks."""
+"""Tensors that are not plain: those split among the ranks, and a device's own subclass."""
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import TYPE_CHECKING, TypeGuard
 
@@ -10,6 +11,30 @@ import torch
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
+
+# torch has no public way to read a tensor's hooks.
+HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def is_devices_subclass(tensor: torch.Tensor) -> bool:
+    """Whether its class is not torch's only because all tensors on its device have that one."""
+    kind = type(tensor)
+    if kind is torch.Tensor or kind is torch.nn.Parameter or tensor.is_cpu:
+        return False
+    return kind is _class_on(tensor.device)
+
+
+@functools.cache
+def _class_on(device: torch.device) -> type:
+    return type(torch.zeros(1, device="cpu").to(device))
+
+
+def own_attributes(tensor: torch.Tensor) -> dict[str, object]:
+    """Those that the program gave it, and not those in which a subclass keeps its values."""
+    if not is_devices_subclass(tensor):
+        return dict(vars(tensor))
+    inherent = vars(torch.nn.Parameter(tensor.detach(), requires_grad=False))
+    return {name: value for name, value in vars(tensor).items() if name not in inherent}
 
 
 def is_sharded(value: object) -> TypeGuard[DTensor]:

@@ -10,6 +10,7 @@ import torch
 from torchbay.accelerators.device_modules import select
 from torchbay.core.messages import describe_error
 from torchbay.core.registry import Registry
+from torchbay.engine.models import successors
 from torchbay.engine.plan import Plan
 from torchbay.engine.precision import require_autocast, require_claim
 from torchbay.engine.randomness import Randomness
@@ -114,6 +115,7 @@ def _run_worker(plan: Plan, job: Callable[[Worker], R], process: Process) -> R:
                 cleanups.callback(hooks.teardown)
             # Lightning's CPU backend, for one, leaves torch's thread count changed.
             cleanups.callback(torch.set_num_threads, torch.get_num_threads())
+            cleanups.callback(successors.clear)
             (hooks.setup_environment or select)(device)
             require_claim(plan.backend, plan.precision)  # Now it can ask this very device.
             require_autocast(device.type, plan.precision)

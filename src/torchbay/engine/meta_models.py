@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from torchbay.distributed.dtensors import is_sharded
+from torchbay.engine.models import keeping_parameters
 from torchbay.errors import MisconfigurationException
-from torchbay.strategies.autograd_graph import trainable
 
 # What an unset tensor holds in each byte, where its type has no NaN.
 _UNSET_BYTE = 0xA5
@@ -21,15 +21,6 @@ def meta_names(model: nn.Module) -> list[str]:
 @torch.no_grad()
 def materialize(model: nn.Module, device: torch.device) -> None:
     """As ``to_empty``, but ties, hooks, attributes and the tensors that have values survive."""
-    owners = [
-        (module, name, id(each))
-        for module in model.modules()
-        for members in (module.named_parameters, module.named_buffers)
-        for name, each in members(recurse=False, remove_duplicate=False)
-    ]
-
-    # torch replaces these. A sharded parameter stays the same object.
-    before = {id(each): each for each in model.parameters() if not is_sharded(each)}
 
     def allocate(tensor: Tensor) -> Tensor:
         if not tensor.is_meta:
@@ -39,24 +30,8 @@ def materialize(model: nn.Module, device: torch.device) -> None:
         own.fill_(torch.nan) if own.is_floating_point() else _bytes(own).fill_(_UNSET_BYTE)
         return empty
 
-    model._apply(allocate)  # type: ignore[no-untyped-call]  # noqa: SLF001
-    first: dict[int, Tensor] = {}
-    for module, name, tie in owners:
-        if first.setdefault(tie, getattr(module, name)) is not getattr(module, name):
-            setattr(module, name, first[tie])
-    for tie, old in before.items():
-        if (new := first[tie]) is not old and isinstance(new, nn.Parameter):
-            _carry_over(old, new)
-
-
-def _carry_over(old: nn.Parameter, new: nn.Parameter) -> None:
-    vars(new).update(vars(old))  # Such as a mark that exempts it from weight decay.
-    for hook in (old._backward_hooks or {}).values():  # noqa: SLF001
-        with trainable([new]):
-            new.register_hook(hook)  # type: ignore[no-untyped-call]
-    for hook in (old._post_accumulate_grad_hooks or {}).values():  # noqa: SLF001
-        with trainable([new]):
-            new.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+    with keeping_parameters(model):
+        model._apply(allocate)  # type: ignore[no-untyped-call]  # noqa: SLF001
 
 
 class UnsetTensors:

@@ -1,11 +1,20 @@
-"""Moving a model without parting its tied weights."""
+"""Moving a model on a device where ``Module.to`` makes new parameters.
 
+Those would lack the old ones' ties, hooks and attributes.
+"""
+
+import contextlib
 from collections.abc import Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from torchbay.distributed.dtensors import HOOKS, is_sharded, own_attributes
 from torchbay.errors import ContractError
+
+#: What has replaced each parameter in this run, for the other models that share it.
+successors = WeakTensorKeyDictionary()
 
 
 def require_module(model: object) -> None:
@@ -17,30 +26,39 @@ def require_module(model: object) -> None:
 
 
 def move_model(model: nn.Module, device: torch.device) -> None:
-    """Like ``model.to``, which on some devices makes two parameters of a shared one."""
-    ties = [(module, name, id(tensor)) for module, name, tensor in tensor_slots(model)]
-    model.to(device)
-    moved: dict[int, torch.Tensor] = {}
-    for module, name, tie in ties:
-        tensor = getattr(module, name)
-        if moved.setdefault(tie, tensor) is not tensor:
-            setattr(module, name, moved[tie])
+    with keeping_parameters(model):
+        model.to(device)
 
 
-def move_keeping_parameters(model: nn.Module, device: torch.device) -> None:
-    """As `move_model`, and an optimizer that was built earlier still trains the model."""
-    before = [slot for slot in tensor_slots(model) if isinstance(slot[2], nn.Parameter)]
-    move_model(model, device)
-    swapped: set[int] = set()
-    for module, name, original in before:
-        if (current := getattr(module, name)) is not original:
-            if id(original) not in swapped:
-                torch.utils.swap_tensors(original, current)  # type: ignore[no-untyped-call]
-                swapped.add(id(original))
-            setattr(module, name, original)
+@contextlib.contextmanager
+def keeping_parameters(model: nn.Module) -> Iterator[None]:
+    """Around a conversion, after which ties, hooks and attributes are as they were."""
+    for module, name, tensor in list(tensor_slots(model)):
+        if tensor in successors:
+            setattr(module, name, successors[tensor])
+    slots = list(tensor_slots(model))
+    attributes = {id(each): own_attributes(each) for each in model.parameters()}
+    yield
+    moved: dict[int, Tensor] = {}
+    for module, name, old in slots:
+        new = moved.setdefault(id(old), getattr(module, name))
+        if new is not getattr(module, name):
+            setattr(module, name, new)
+        elif id(old) in attributes and not is_sharded(new):
+            dress(new, attributes[id(old)], old)
+            if new is not old:
+                successors[old] = new
 
 
-def tensor_slots(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+def dress(parameter: Tensor, attributes: dict[str, object], hooked: Tensor) -> None:
+    """Give a parameter those attributes, and the hooks of `hooked`, whose handles still work."""
+    vars(parameter).update(attributes)
+    for name in HOOKS:
+        if hooks := getattr(hooked, name):
+            setattr(parameter, name, hooks)
+
+
+def tensor_slots(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
     for module in model.modules():
         for members in (module.named_parameters, module.named_buffers):
             for name, tensor in members(recurse=False, remove_duplicate=False):

@@ -12,7 +12,7 @@ from torchbay.distributed.groups import Group, is_dense
 from torchbay.distributed.serialization import pack, unpack
 from torchbay.engine.checking import require_no_renormalizing
 from torchbay.engine.meta_models import materialize, meta_names
-from torchbay.engine.models import move_model
+from torchbay.engine.models import keeping_parameters, move_model
 from torchbay.engine.whole_weights import WholeWeights
 from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.strategies.protocols import SupportsPrepareInParts
@@ -53,17 +53,13 @@ class Placer:
     def _place_part(self, part: nn.Module) -> None:
         if meta_names(part):
             # Only what has values, such as the pretrained parts of a model with a new head.
-            tensors = [each for each in _unsharded(part) if not each.is_meta]
-            for each in tensors:
-                each.data = each.data.to(self._device)
+            with keeping_parameters(part):
+                part._apply(lambda each: each if each.is_meta else each.to(self._device))  # type: ignore[no-untyped-call]  # noqa: SLF001
         else:
             move_model(part, self._device)
-            tensors = _unsharded(part)
-        start_equal(part, tensors, self._group, self._device)
-
-
-def _unsharded(part: nn.Module) -> list[Tensor]:
-    return [each for each in (*part.parameters(), *part.buffers()) if not is_sharded(each)]
+        tensors = [*part.parameters(), *part.buffers()]
+        whole = [each for each in tensors if not (each.is_meta or is_sharded(each))]
+        start_equal(part, whole, self._group, self._device)
 
 
 def _require_use(initialize: object, model: nn.Module, names: list[str]) -> None:

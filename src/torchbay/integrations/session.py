@@ -137,7 +137,7 @@ class Session:
         self._cleanups.enter_context(register_optimizer_step_post_hook(self._after_step))
         # The frameworks use the current device, which a backend's own set-up may not have chosen.
         select(device)
-        keep_parameters_on(device)
+        keep_parameters_on(device, self._cleanups)
         bridge.seed(torch.initial_seed(), device)
 
     @property

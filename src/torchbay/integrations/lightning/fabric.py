@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from torchbay.core.registry import Registry
-from torchbay.engine.models import move_keeping_parameters
 from torchbay.errors import MisconfigurationException
 from torchbay.integrations.lightning.adapter import Adapter, Options
 from torchbay.integrations.lightning.mixins import (
@@ -23,6 +22,7 @@ from torchbay.integrations.lightning.mixins import (
     build_strategy,
     shard_for_lightning,
 )
+from torchbay.integrations.parameters import move_keeping_parameters
 from torchbay.protocols import Accelerator
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument

@@ -9,8 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 from torchbay.distributed.groups import broadcast_from_main
-from torchbay.engine.models import move_keeping_parameters
 from torchbay.integrations.lightning.adapter import Options
+from torchbay.integrations.parameters import move_keeping_parameters
 from torchbay.strategies.fsdp.units import shard
 
 S = TypeVar("S", bound="BackendMixin")

@@ -19,7 +19,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from torchbay.core.registry import Registry
-from torchbay.engine.models import move_keeping_parameters, move_model
+from torchbay.engine.models import move_model
 from torchbay.errors import MisconfigurationException
 from torchbay.integrations.lightning.adapter import Adapter, Options
 from torchbay.integrations.lightning.mixins import (
@@ -29,6 +29,7 @@ from torchbay.integrations.lightning.mixins import (
     build_strategy,
     shard_for_lightning,
 )
+from torchbay.integrations.parameters import move_keeping_parameters
 from torchbay.protocols import Accelerator
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
