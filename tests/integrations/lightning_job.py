@@ -5,6 +5,7 @@ import pickle
 import sys
 from pathlib import Path
 
+import psutil
 import torch
 
 from tests.integrations.chips import Chip
@@ -30,6 +31,9 @@ if __name__ == "__main__":
     results["two"] = outcome(run, 2, 2, "bf16-mixed")
     for result in results.values():
         result["calls"] = [tuple(map(str, each)) for each in result["calls"]]
+    sockets = psutil.Process().net_connections()
+    results["listening"] = [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
+    results["port"] = int(os.environ["MASTER_PORT"])
     torch.distributed.barrier()
     (folder / f"result-{os.environ['LOCAL_RANK']}").write_bytes(pickle.dumps(results))
     torch.distributed.barrier()

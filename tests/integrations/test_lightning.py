@@ -10,7 +10,7 @@ import torch
 
 from tests.integrations.chips import DTYPES, assert_trained, refusal
 from tests.support.backends import Host, registry_with
-from tests.support.processes import call, loopback_store, python, torchrun
+from tests.support.processes import call, python, torchrun
 from tests.support.training import Tied, assert_same, fit, loader, net, plain_loop, seeded
 from torchbay import MisconfigurationException
 from torchbay.testing import conformance_tests
@@ -19,10 +19,7 @@ from torchbay.testing import conformance_tests
 @pytest.fixture(scope="module", params=["trainer", "fabric"])
 def by_rank(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    with loopback_store() as address:
-        python(
-            "-m", "tests.integrations.lightning_job", folder, request.param, cwd=folder, **address
-        )
+    python("-m", "tests.integrations.lightning_job", folder, request.param, cwd=folder)
     return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(2)]
 
 
@@ -39,6 +36,11 @@ def test_backends_are_found_by_name(by_rank):
 def test_two_processes(by_rank):
     for rank, results in enumerate(by_rank):
         assert_trained(results["two"], f"sim:{rank}", "bf16-mixed")
+
+
+def test_on_one_machine_it_listens_only_on_loopback(by_rank):
+    assert by_rank[0]["port"] in [port for _, port in by_rank[0]["listening"]]
+    assert {host for each in by_rank for host, _ in each["listening"]} == {"127.0.0.1"}
 
 
 def test_hooks_are_called(by_rank, request):
