@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from torchbay.accelerators import call_register_accelerators, registry
+from torchbay.accelerators.vendor import VendorDevice
 from torchbay.core.entry import Entry
 from torchbay.core.exports import lazy_exports
 from torchbay.core.registry import Registry
@@ -47,6 +48,7 @@ __all__ = [
     "TorchbayError",
     "Trainer",
     "UnknownNameError",
+    "VendorDevice",
     "WeightedBatch",
     "Worker",
     "WorkerError",

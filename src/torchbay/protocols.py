@@ -1,7 +1,8 @@
 """The interface of a backend: `Accelerator`, and one small Protocol for each optional hook.
 
 A backend does not need to subclass any of these. Static, class and instance methods all conform,
-and leaving out a hook is always safe.
+and leaving out a hook is always safe: it falls back to torch's module for the device, such as
+``torch.npu``, and then to ``torch.accelerator``.
 """
 
 from __future__ import annotations
@@ -105,7 +106,7 @@ class SupportsTeardown(Protocol):
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsDeviceStats(Protocol):
-    """Without this hook, a device reports no statistics."""
+    """Without this hook, a device reports the memory figures that torch has for it."""
 
     def get_device_stats(self, device: torch.device, /) -> Mapping[str, float]:
         """A number for each statistic's name. Raise ``NotImplementedError`` if there are none."""
@@ -114,7 +115,7 @@ class SupportsDeviceStats(Protocol):
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsSynchronize(Protocol):
-    """For a device that runs its work asynchronously."""
+    """Without this hook, torch's device module waits for the device, if it can."""
 
     def synchronize(self, device: torch.device, /) -> None:
         """Wait for queued work. Called as a run ends, so that the run raises that work's errors."""
@@ -132,10 +133,10 @@ class SupportsMarkStep(Protocol):
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsDistributedBackend(Protocol):
-    """Without this hook, a run uses torch's default distributed backend for the device."""
+    """Without this hook, a run uses torch's default for the device, or else ``"host"``."""
 
     def distributed_backend(self) -> str:
-        """The name to give to ``torch.distributed.init_process_group``."""
+        """The name to give to ``torch.distributed.init_process_group``, or ``"host"``."""
 
 
 @optional_for(Accelerator)
@@ -209,7 +210,7 @@ class SupportsStrategies(Protocol):
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsManualSeed(Protocol):
-    """For a device that ``torch.manual_seed`` does not seed."""
+    """Without this hook, the ``manual_seed_all`` of torch's device module seeds the device."""
 
     def manual_seed(self, seed: int, device: torch.device, /) -> None:
         """Seed the device's random number generator."""

@@ -51,14 +51,40 @@ def test_planning_a_run_starts_no_runtime(gpus, monkeypatch):
     gpus(cuda=2)
     for starter in ("is_available", "_lazy_init", "is_bf16_supported"):
         monkeypatch.setattr(torch.cuda, starter, pytest.fail)
-    assert Engine(accelerator="cuda").num_devices == 2
+    assert Engine(accelerator="cuda", precision="bf16").num_devices == 2
 
 
-def test_a_precision_that_the_card_lacks_is_refused(gpus, monkeypatch):
-    gpus(cuda=1)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+def test_a_precision_that_every_card_lacks_is_refused(gpus, monkeypatch):
+    gpus(cuda=2)
+    monkeypatch.setattr(cuda, "capabilities", lambda: [75, 75])
     with pytest.raises(MisconfigurationException, match="Use one of: 32-true, 16-mixed"):
         Engine(accelerator="cuda", precision="bf16")
+
+
+@pytest.mark.parametrize(("index", "said"), [(1, "32-true, 16-mixed"), (2, r"cuda:2 .* 7\.0")])
+def test_among_unlike_cards_the_chosen_one_decides(gpus, monkeypatch, index, said):
+    gpus(cuda=3)
+    cards = [(8, 0), (7, 5), (7, 0)]
+    monkeypatch.setattr(cuda, "capabilities", lambda: [70, 75, 80])
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_100a", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: cards[device.index])
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    engine = Engine(accelerator="cuda", devices=[index], precision="bf16")
+    with pytest.raises(MisconfigurationException, match=said):
+        engine.spawn(pytest.fail)
+
+
+def test_auto_passes_over_a_card_that_is_older_than_torchs_kernels(gpus, monkeypatch):
+    gpus(cuda=1)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(cuda, "driver_version", lambda: 13000)
+    monkeypatch.setattr(cuda, "capabilities", lambda: [70])
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_100"])
+    with pytest.warns(UserWarning, match=r"capability 7\.0, but this torch needs 7\.5"):
+        assert resolve().name == "cpu"
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_50", "sm_70"])
+    assert resolve().name == "cuda"
 
 
 def test_mps_has_no_strategy_but_single(gpus):

@@ -3,9 +3,10 @@ import json
 from typing import Literal
 
 import pytest
+import torch
 
 from tests.support.backends import Host
-from torchbay import REQUIRED, registry
+from torchbay import REQUIRED, VendorDevice, registry
 from torchbay.cli import main
 
 
@@ -54,6 +55,7 @@ def test_show_describes_a_backend_without_building_it(capsys):
         "origin": f"{__name__}.Chip",
         "factory": f"{__name__}.Chip",
         "hooks": ["teardown"],
+        "distributed_backend": None,
     }
     assert Chip.built is None
 
@@ -64,6 +66,15 @@ def test_show_as_text_with_a_param(capsys):
     assert ["hooks:", "teardown"] in lines
     assert ["cards", "int", "2"] in lines
     assert ["note", "''", "'[/a]=b'"] in lines
+
+
+def test_show_names_the_distributed_backend_where_it_knows_the_device(capsys, monkeypatch):
+    registry.register("other", VendorDevice, kind="xpu")
+    assert shown(capsys, "cpu")["distributed_backend"] == "gloo"
+    monkeypatch.delitem(torch.distributed.Backend.default_device_backend_map, "xpu")
+    assert shown(capsys, "other")["distributed_backend"] == "host"
+    main(["show", "other"])
+    assert "host, which stages collectives through the CPU" in capsys.readouterr().out
 
 
 def test_secrets_are_hidden(capsys):

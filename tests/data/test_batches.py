@@ -156,6 +156,11 @@ def test_only_dense_host_tensors_are_pinned(monkeypatch):
     assert list(map(id, pinned["others"])) == list(map(id, others))
 
 
+def test_an_expanded_tensor_is_pinned_with_memory_for_each_element(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.stride)
+    assert pin([torch.arange(3).expand(2, 3), torch.ones(2, 3).T]) == [(3, 1), (1, 3)]
+
+
 def test_float64_becomes_float32_only_on_a_device_without_it(monkeypatch):
     batch, device, to = (
         {"x": torch.ones(2, dtype=torch.float64)},

@@ -9,7 +9,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import set_seed
 from torch import nn
 
-from tests.integrations.chips import Chip, on_host, refusal, warnings_of, watch
+from tests.integrations.chips import Chip, on_host, refusal, watch
 from tests.support.backends import Host
 from tests.support.training import Tied, adam, loader, net, seeded, sgd, step
 from torchbay.integrations.accelerate import accelerator_kwargs
@@ -82,7 +82,7 @@ def alone(chip, folder):
     found["late"] = refusal(accelerator_kwargs, chip, [0])
     restart()
     found["fp16 on the CPU"] = refusal(accelerator_kwargs, "cpu", precision=16)
-    found["unreachable generator"] = warnings_of(accelerator_kwargs, OwnGenerator())
+    found["unreachable generator"] = refusal(accelerator_kwargs, OwnGenerator())
     found["cpu"] = str(Accelerator(**accelerator_kwargs("cpu")).device)
     restart()
     found["by name"] = str(Accelerator(**accelerator_kwargs("sim")).device)
@@ -100,6 +100,13 @@ def alone(chip, folder):
         accelerator.save_state(folder / "hooked")
         hooked.state = None
         accelerator.load_state(folder / "hooked")
+
+        restart()
+        accelerator = Accelerator(**accelerator_kwargs(Chip()))
+        accelerator.save_state(folder / "seeded")
+        found["draws"] = [torch.rand(4, device=accelerator.device).tolist()]
+        accelerator.load_state(folder / "seeded")
+        found["draws"].append(torch.rand(4, device=accelerator.device).tolist())
     return found | {"hooked state": hooked.state}
 
 

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import warnings
 
 import pytest
 import torch
@@ -52,13 +51,6 @@ def refusal(function, *args, **kwargs):
     with pytest.raises(MisconfigurationException) as raised:
         function(*args, **kwargs)
     return str(raised.value)
-
-
-def warnings_of(function, *args, **kwargs):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        function(*args, **kwargs)
-    return "\n".join(str(each.message) for each in caught)
 
 
 def on_host(weights):

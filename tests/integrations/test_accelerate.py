@@ -37,7 +37,8 @@ def test_one_process(runs):
     assert "would compute in float32" in found["fp16 on the CPU"]
 
 
-def test_random_state_that_only_hooks_give_is_saved_or_warned_of(runs):
+def test_random_state_that_the_module_lacks_is_saved_or_refused(runs):
+    assert runs[1][0]["draws"][0] == runs[1][0]["draws"][1]
     (found,) = runs[1]
     assert torch.equal(found["hooked state"], torch.tensor([7]))
     assert "cannot save the random state" in found["unreachable generator"]

@@ -21,12 +21,7 @@ def test_it_gives_the_cpus_weights_and_keeps_them_tied(runs, process, precision)
 def test_it_resumes_exactly_with_dropout(process):
     for weights in process["resumed"]:
         assert_same(weights, process["unbroken"])
-
-
-def test_a_checkpoint_without_the_devices_random_state_is_warned_of(process):
-    assert differ(process["bare"], process["unbroken"])
-    assert "dropout will differ" in process["no state"]
-    assert "Put BackendCallback after" in process["saves late"]
+    assert differ(process["other seed"], process["unbroken"])
 
 
 def test_hooks_are_called(process):
@@ -49,7 +44,7 @@ def test_calls_in_the_wrong_order_are_refused(process):
     assert "training_kwargs was called too late" in process["late"]
 
 
-def test_the_cpu_takes_its_own_path_and_a_missing_callback_is_warned_of(runs):
+def test_only_a_device_with_its_own_generator_needs_the_callback(runs):
     assert runs[1][0]["host"]["seen"] == {("cpu", torch.bfloat16)}
     assert "callbacks=[BackendCallback()]" in runs[1][0]["no callback"]
 

@@ -1,15 +1,13 @@
 """A user's Transformers script, on one process or under torchrun."""
 
 import dataclasses
-import json
 import os
-import shutil
 
 import torch
 from accelerate.state import AcceleratorState
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
-from tests.integrations.chips import Chip, on_host, rank, refusal, warnings_of, watch
+from tests.integrations.chips import Chip, on_host, rank, refusal, watch
 from tests.support.training import seeded
 from torchbay.integrations.transformers import BackendCallback, training_kwargs
 
@@ -49,10 +47,10 @@ def trained(args, model, callbacks, resume=None):
     return {"weights": on_host(model.state_dict()), "tied": is_tied, "seen": seen}
 
 
-def on_chip(chip, folder, model, precision="32-true", resume=None, before=(), after=(), **options):
+def on_chip(chip, folder, model, precision="32-true", resume=None, before=(), **options):
     AcceleratorState._reset_state(reset_partial_state=True)
     args = arguments(folder, **training_kwargs(chip, DEVICES, precision=precision), **options)
-    return trained(args, model, [*before, BackendCallback(), *after], resume)
+    return trained(args, model, [*before, BackendCallback()], resume)
 
 
 class Noisy(TrainerCallback):
@@ -64,11 +62,6 @@ class Noisy(TrainerCallback):
     on_prediction_step = on_step_end
 
 
-class SavesLate(TrainerCallback):
-    def on_step_end(self, args, state, control, **_):
-        control.should_save = True
-
-
 def resumed(chip, folder):
     def run(into, resume=None, **options):
         options |= {"eval_strategy": "steps", "eval_steps": 3, "before": [Noisy()]}
@@ -77,17 +70,12 @@ def resumed(chip, folder):
     found = {"unbroken": run("all", save_strategy="steps", save_steps=1)}
     # The second comes at the end of an epoch, and after an evaluation.
     found["resumed"] = [run("on", folder / f"all/checkpoint-{step}") for step in (2, 3)]
-    bare = shutil.copytree(folder / "all/checkpoint-5", folder / f"bare-{rank()}")
-    state = json.loads((bare / "trainer_state.json").read_text())
-    del state["stateful_callbacks"]["torchbay"]
-    (bare / "trainer_state.json").write_text(json.dumps(state))
-    found["no state"] = warnings_of(lambda: found.update(bare=run("on", bare)))
+    found["other seed"] = run("on", seed=7, data_seed=42)
     return found
 
 
 def mistakes(chip, folder):
-    late = {"after": [SavesLate()], "max_steps": 1}
-    found = {"saves late": warnings_of(on_chip, chip, folder / "late", gpt2(), **late)}
+    found = {}
     args = arguments(folder, **training_kwargs(chip, DEVICES))
     trainer = Trainer(gpt2(), args, train_dataset=DATA, callbacks=[BackendCallback()])
     found["evaluated"] = trainer.evaluate(DATA[:5])["eval_loss"]
@@ -106,7 +94,10 @@ def job(folder):
         found["late"] = refusal(training_kwargs, Chip())
         AcceleratorState._reset_state(reset_partial_state=True)
         args = arguments(folder, **training_kwargs("cpu", precision="bf16"), max_steps=1)
-        found["no callback"] = warnings_of(lambda: found.update(host=trained(args, gpt2(), [])))
+        found["host"] = trained(args, gpt2(), [])
+        AcceleratorState._reset_state(reset_partial_state=True)
+        args = arguments(folder, **training_kwargs(Chip(), DEVICES))
+        found["no callback"] = refusal(trained, args, gpt2(), [])
     chip = Chip(folder)
     found["32-true"] = on_chip(chip, folder, gpt2())
     found["calls"] = [tuple(map(str, each)) for each in chip.calls]

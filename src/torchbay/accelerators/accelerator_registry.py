@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Literal, ParamSpec, Protocol, TypeVar, cast, overload
 
 import attrs
 
+from torchbay.accelerators import vendor
+from torchbay.accelerators.table import BUILT_IN
 from torchbay.core.entry import Entry
 from torchbay.core.messages import did_you_mean, qualified_name
-from torchbay.core.registry import OMITTED, Omitted, Registry
+from torchbay.core.registry import OMITTED, Omitted, Registration, Registry
+from torchbay.core.spec import Spec
 from torchbay.errors import MisconfigurationException, UnknownNameError
 from torchbay.protocols import Accelerator
 
@@ -60,7 +64,11 @@ class AcceleratorEntry(Entry[Accelerator]):
 
 
 class AcceleratorRegistry(Registry[Accelerator]):
-    """A ``Registry[Accelerator]`` that reserves the name ``auto``."""
+    """A ``Registry[Accelerator]`` that reserves the name ``auto``.
+
+    It also answers to the name of the device that a vendor has added to torch, but does not list
+    that name, which would load torch.
+    """
 
     _entry_class = AcceleratorEntry
 
@@ -136,6 +144,36 @@ class AcceleratorRegistry(Registry[Accelerator]):
     def __getitem__(self, name: str) -> AcceleratorEntry:
         # The cast: `_entry_class` makes every entry one of these.
         return cast(AcceleratorEntry, super().__getitem__(name))
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or self._is_torchs_device(name)
+
+    def remove(self, name: str) -> None:
+        """Remove a name and its entry."""
+        super()._find(name)
+        super().remove(name)
+
+    def _find(self, name: object) -> Registration[Accelerator]:
+        if super().__contains__(name) or not self._is_torchs_device(name):
+            return super()._find(name)
+        return self._with_vendor_device()._find(name)  # noqa: SLF001 - a copy of this object
+
+    def _is_torchs_device(self, name: object) -> bool:
+        """torch is loaded only to see the device of a package that it would load with itself."""
+        if not isinstance(name, str) or name in BUILT_IN:
+            return False
+        from importlib.metadata import entry_points  # It is slow to import.
+
+        may_have_one = "torch" in sys.modules or entry_points(group="torch.backends")
+        return bool(may_have_one) and name == vendor.vendor_kind()
+
+    def _with_vendor_device(self) -> AcceleratorRegistry:
+        kind = vendor.vendor_kind()
+        if kind is None or super().__contains__(kind) or kind in BUILT_IN:
+            return self
+        extended, spec = self.copy(), Spec.of(vendor.VendorDevice, kind=kind)
+        extended._put(kind, "A device added to torch", f"torch.{kind}", spec)  # noqa: SLF001
+        return extended
 
     def __str__(self) -> str:
         return f"Registered Accelerators: {', '.join(self)}"

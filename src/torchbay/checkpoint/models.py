@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchbay.checkpoint.encoding import VERSIONS_ATTRIBUTE
 from torchbay.checkpoint.states import Source, read_like, read_state, tensor_mismatches
 from torchbay.core.messages import describe_error
-from torchbay.distributed.dtensors import is_in_blocks, local_block
+from torchbay.distributed.dtensors import is_devices_subclass, is_in_blocks, local_block
 from torchbay.errors import CheckpointError
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -162,8 +162,9 @@ def _tied_names(model: nn.Module) -> dict[str, str]:
 def _local_sum(tensor: Tensor) -> str:
     """As text, in which NaN equals itself. Comparing the values would need a second copy."""
     local = local_block(tensor).tensor if is_in_blocks(tensor) else None
-    can_sum = type(local) is Tensor and local.is_floating_point() and local.itemsize > 1
-    return repr(local.sum().item()) if local is not None and can_sum else ""
+    if local is None or not (type(local) is Tensor or is_devices_subclass(local)):
+        return ""
+    return repr(local.sum().item()) if local.is_floating_point() and local.itemsize > 1 else ""
 
 
 def _has_fixed_shape(key: str, value: object) -> bool:

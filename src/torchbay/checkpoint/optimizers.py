@@ -4,6 +4,7 @@ torch matches by position alone, so it would give one layer the moments of anoth
 """
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -260,7 +261,9 @@ def _unshared(state: Sequence[Tensor], groups: Sequence[Sequence[Tensor]]) -> se
             local_block(tensor).tensor if is_sharded(tensor) and is_in_blocks(tensor) else tensor
         )
         is_plain = type(local) in (Tensor, nn.Parameter) and local.layout == torch.strided
-        return local.data_ptr() if is_plain else 0
+        with contextlib.suppress(RuntimeError):  # The device's tensors have no storage.
+            return local.data_ptr() if is_plain else 0
+        return 0
 
     uses = collections.Counter(map(address, [*state, *(p for group in groups for p in group)]))
     return {each for each in state if address(each) and uses[address(each)] == 1}

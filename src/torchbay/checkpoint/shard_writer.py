@@ -25,7 +25,13 @@ from torchbay.checkpoint.locks import exclusive
 from torchbay.checkpoint.manifest import DAMAGE, Chunk, Manifest, Shard, file_digest, read_manifest
 from torchbay.core.messages import describe_error
 from torchbay.distributed.collectives import Collectives
-from torchbay.distributed.dtensors import full_tensor, is_in_blocks, is_sharded, local_block
+from torchbay.distributed.dtensors import (
+    full_tensor,
+    is_devices_subclass,
+    is_in_blocks,
+    is_sharded,
+    local_block,
+)
 from torchbay.distributed.trees import KeyPath, map_tensors
 from torchbay.errors import CheckpointError
 
@@ -109,7 +115,7 @@ def _unstorable(tensor: Tensor) -> str | None:
         return f"a {tensor.dtype} tensor"
     if tensor.layout != torch.strided or tensor.is_nested:
         return "a nested tensor" if tensor.is_nested else f"a {tensor.layout} tensor"
-    if type(tensor) is not Tensor and not is_sharded(tensor):
+    if not (type(tensor) is Tensor or is_sharded(tensor) or is_devices_subclass(tensor)):
         return f"a {type(tensor).__name__}"
     return "on the meta device" if tensor.is_meta else None
 

@@ -240,10 +240,12 @@ def _is_locked(staged: Path) -> bool:
 def _try_lock(staged: Path, held: contextlib.ExitStack) -> bool | None:
     """Whether it was free, and is now locked until `held` closes; ``None`` without locks."""
     # NFS locks only a file that is open for writing. Windows would block our own writes.
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
         if os.name == "posix":
             flags = os.O_RDONLY if staged.is_dir() else os.O_RDWR
-            return lock_descriptor(held.enter_context(_opened(staged, flags)), blocking=False)
+            was_free = lock_descriptor(opened.enter_context(_opened(staged, flags)), blocking=False)
+            held.push(opened.pop_all())  # Without a lock it is closed, so that it can be renamed.
+            return was_free
     return None
 
 

@@ -12,6 +12,7 @@ from inspect import Parameter
 import attrs
 
 from torchbay.accelerators import registry as default_registry
+from torchbay.accelerators.vendor import VendorDevice
 from torchbay.cli.params import with_params
 from torchbay.cli.tables import print_table
 from torchbay.core.contract import Contract
@@ -20,6 +21,11 @@ from torchbay.core.signatures import REQUIRED, InitParam, Parameters, without_ty
 from torchbay.core.spec import Spec
 from torchbay.protocols import Accelerator
 from torchbay.selection.choice import registered_name, with_vendor_device
+
+_DISTRIBUTED = {
+    "host": "host, which stages collectives through the CPU, as torch has none for the device",
+    None: "the one that the backend names, or torch's default for its device, or else host",
+}
 
 
 @attrs.frozen
@@ -47,6 +53,8 @@ class Details:
     init_params: list[ParamRow]
     #: ``None`` for a function, whose hooks only its product would show.
     hooks: list[str] | None
+    #: ``None`` where only a built backend could tell.
+    distributed_backend: str | None
 
 
 def run(options: argparse.Namespace) -> int:
@@ -61,6 +69,9 @@ def run(options: argparse.Namespace) -> int:
     print(f"origin:      {details.origin}")
     print(f"factory:     {details.factory}")
     print(f"hooks:       {hooks or 'none'}")
+    print(
+        f"distributed: {_DISTRIBUTED.get(details.distributed_backend, details.distributed_backend)}"
+    )
     if not details.init_params:
         print("init params: none")
         return 0
@@ -91,7 +102,22 @@ def _details(name: str, params: list[str]) -> Details:
         factory=qualified_name(factory),
         init_params=_rows(spec),
         hooks=hooks if isinstance(factory, type) else None,
+        distributed_backend=None
+        if "distributed_backend" in hooks or not isinstance(factory, type)
+        else _default_backend(entry.name, factory, spec),
     )
+
+
+def _default_backend(name: str, factory: type, spec: Spec[object]) -> str | None:
+    """Unless it is built, only its name or its `kind` tells a backend's kind of device."""
+    import torch  # Here, because the other commands do without it.
+
+    from torchbay.accelerators.device_modules import device_module
+    from torchbay.distributed.groups import default_backend
+
+    kind = spec.init_params.get("kind", name) if issubclass(factory, VendorDevice) else name
+    is_known = isinstance(kind, str) and device_module(kind) and torch.distributed.is_available()
+    return default_backend(str(kind)) if is_known else None
 
 
 def _unwrapped(factory: Callable[..., object]) -> Callable[..., object]:

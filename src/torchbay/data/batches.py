@@ -69,7 +69,10 @@ def pin(batch: object) -> object:
 
     def pin_tensor(tensor: Tensor) -> Tensor:
         is_dense = tensor.layout == torch.strided and not tensor.is_nested
-        return tensor.pin_memory() if tensor.is_cpu and is_dense else tensor
+        if not (tensor.is_cpu and is_dense):
+            return tensor
+        # Pinning keeps the strides, and cannot write to those of an expanded tensor.
+        return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
     return _map_tensors(batch, pin_tensor, "pin_memory", operator.methodcaller("pin_memory"))
 

@@ -1,6 +1,8 @@
 """Telling the kinds of ``DataLoader`` apart, and copying one so that the user's is untouched."""
 
 import copy
+import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, TypeAlias, TypeGuard
 
@@ -122,6 +124,7 @@ def copy_of(loader: AnyDataLoader, **changes: object) -> AnyDataLoader:
     twin = copy.copy(loader)
     # A DataLoader refuses plain assignment to most of these.
     vars(twin).update(changes, in_order=True, _iterator=None)
+    vars(twin).pop("_get_iterator", None)  # That of `seed_workers` starts the original.
     return twin
 
 
@@ -156,3 +159,13 @@ def load_apart(loader: AnyDataLoader, batches: Sequence[object], **changes: obje
 def seed_workers(loader: AnyDataLoader, seed: int, epoch: int, rank: int) -> None:
     """Otherwise the seeds of the loader's workers would be drawn from the global state."""
     loader.generator = torch.Generator().manual_seed(derived_seed(seed, epoch, "workers", rank))
+    if torch.get_default_device().type != "cpu":
+        vars(loader)["_get_iterator"] = functools.partial(_start_on_host, weakref.ref(loader))
+
+
+def _start_on_host(reference: "weakref.ref[AnyDataLoader]") -> object:
+    """torch draws the workers' seed on the default device, where our generator cannot."""
+    loader = reference()
+    assert loader is not None
+    with torch.device("cpu"):
+        return type(loader)._get_iterator(loader)  # noqa: SLF001 - torch's hook

@@ -20,11 +20,14 @@ from torch import Tensor
 
 from torchbay.distributed.routes import INTERFACE
 from torchbay.errors import MisconfigurationException
-from torchbay.selection.backend import Backend
+from torchbay.selection.backend import Backend, Hooks
 
 Reduction: TypeAlias = Literal["sum", "min", "max"]
 
-_HOST_BACKEND = "gloo"
+#: The distributed backend that stages collectives through gloo, for a device that has none.
+HOST = "host"
+
+_GLOO = "gloo"
 _PARTING_SECONDS = 2.0
 _ARRIVAL_SECONDS = 1800.0
 _SHORT_BYTES = 126
@@ -232,27 +235,37 @@ def _naming_the_interface() -> Iterator[None]:
 
 
 def require_backend(backend: Backend, device: torch.device) -> None:
-    """Refuse devices that torch cannot connect."""
+    """Refuse a build of torch that cannot connect devices."""
     if not dist.is_available():
         raise MisconfigurationException(
             f"torch {torch.__version__} is built without torch.distributed, which several "
             "devices need. Pass devices=1, or install another build."
         )
-    if backend.hooks.distributed_backend is None:
-        try:
-            dist.get_default_backend_for_device(device)
-        except ValueError as error:
-            raise MisconfigurationException(
-                f"The backend {backend.name!r} cannot run on several devices: torch has no "
-                f"distributed backend for {device.type} devices. Define distributed_backend(), or "
-                "pass devices=1."
-            ) from error
+
+
+def default_backend(kind: str) -> str:
+    """The distributed backend of a device whose own backend names none."""
+    try:
+        name = dist.get_default_backend_for_device(kind)
+    except ValueError:
+        return HOST
+    return HOST if name == "fake" else name  # torch's group for tests, which sends nothing.
+
+
+def distributed_backend(hooks: Hooks, device: torch.device) -> str:
+    """The name for ``init_process_group``, which torch knows by then."""
+    hook = hooks.distributed_backend
+    if (name := hook() if hook else default_backend(device.type)) == HOST:
+        from torchbay.distributed import host  # torch may be built without torch.distributed.
+
+        host.register()
+    return name
 
 
 @_stdout_to_stderr()
 def new_group(timeout: float, *, on_host: bool = False) -> dist.ProcessGroup:
     """A further group of all ranks, whose messages never pair up with those of another."""
-    backend = _HOST_BACKEND if on_host else None
+    backend = _GLOO if on_host else None
     limit = datetime.timedelta(seconds=timeout)
     with _naming_the_interface():
         group: dist.ProcessGroup = dist.new_group(backend=backend, timeout=limit)
@@ -289,10 +302,9 @@ def join(
             )
         time.sleep(0.005)
     if is_new := not dist.is_initialized():
-        hook = backend.hooks.distributed_backend
-        chosen = hook() if hook else dist.get_default_backend_for_device(device)
-        if host_tensors and device.type != "cpu" and ":" not in chosen:
-            chosen = f"cpu:{_HOST_BACKEND},{device.type}:{chosen}"
+        chosen = distributed_backend(backend.hooks, device)
+        if host_tensors and device.type != "cpu" and ":" not in chosen and chosen != HOST:
+            chosen = f"cpu:{_GLOO},{device.type}:{chosen}"
         excepthook = sys.excepthook
         with _naming_the_interface():
             dist.init_process_group(chosen, store=store, rank=rank, world_size=size, timeout=limit)
@@ -314,7 +326,7 @@ def is_dense(tensor: Tensor) -> bool:
 @torch.no_grad()
 def broadcast_from_main(tensors: Sequence[Tensor]) -> None:
     """Overwrite dense tensors, which have the same shapes on every rank, with rank 0's."""
-    for bucket in _buckets(tensors):
+    for bucket in buckets_of(tensors):
         # Through `data`, here and below, or a backward pass still to come would refuse to run.
         first = bucket[0].data
         is_in_place = len(bucket) == 1 and _is_plain_memory(first)
@@ -332,7 +344,7 @@ def _is_plain_memory(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.is_contiguous() and tensor.numel() > 1 and not is_lazy
 
 
-def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+def buckets_of(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     """Groups of one type, each large enough to be worth one message."""
     filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
     for tensor in filter(torch.numel, tensors):

@@ -11,7 +11,7 @@ import cloudpickle
 import torch
 
 from torchbay.core.messages import describe_error
-from torchbay.distributed.dtensors import is_sharded
+from torchbay.distributed.dtensors import is_devices_subclass, is_sharded
 from torchbay.errors import MisconfigurationException
 
 
@@ -78,6 +78,10 @@ class _Pickler(cloudpickle.Pickler):
                 "a sharded tensor holds only this rank's shard; worker.state_dict gives full "
                 "tensors"
             )
+        if isinstance(obj, torch.Tensor) and is_devices_subclass(obj):
+            if isinstance(obj, torch.nn.Parameter):
+                return torch.nn.Parameter, (obj.detach(), obj.requires_grad)
+            return _land, (obj.detach().cpu(), True)
         # A Parameter comes back here as its data.
         if type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_meta:
             if not obj.is_cpu:
@@ -96,7 +100,12 @@ class _GraphPickler(_Pickler):
 
     def reducer_override(self, obj: object) -> str | tuple[Any, ...]:
         # A parameter inside the value is part of a model, and has to stay a parameter.
-        is_plain = type(obj) is torch.Tensor or (obj is self._root and not is_sharded(obj))
+        is_inner = type(obj) is torch.Tensor or (
+            isinstance(obj, torch.Tensor)
+            and is_devices_subclass(obj)
+            and not isinstance(obj, torch.nn.Parameter)
+        )
+        is_plain = is_inner or (obj is self._root and not is_sharded(obj))
         is_tracked = is_plain and torch.is_grad_enabled() and getattr(obj, "requires_grad", False)
         if is_tracked and isinstance(obj, torch.Tensor) and obj.layout == torch.strided:
             self.tracked.append(obj)

@@ -7,18 +7,18 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 
-from torchbay.accelerators.device_modules import select
 from torchbay.core.messages import describe_error
 from torchbay.core.registry import Registry
 from torchbay.engine.models import successors
 from torchbay.engine.plan import Plan
-from torchbay.engine.precision import require_autocast, require_claim
+from torchbay.engine.precision import require_before_set_up, require_on_device
 from torchbay.engine.randomness import Randomness
 from torchbay.engine.worker import Worker
 from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.launch.config import Process
 from torchbay.launch.local import launch
 from torchbay.protocols import Accelerator
+from torchbay.selection.device import set_up
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
 from torchbay.strategies.choice import StrategyArgument
@@ -97,9 +97,7 @@ class Engine:
 
 def run(plan: Plan, job: Callable[[Worker], R]) -> list[R]:
     """Run `job` in each worker, or refuse before starting any."""
-    # A backend with claims has been asked, and its device may not exist before set-up.
-    if plan.backend.hooks.supported_precisions is None:
-        require_autocast(plan.devices[0].type, plan.precision)
+    require_before_set_up(plan.backend, plan.devices[0].type, plan.precision)
     strategy: object = plan.strategy
     if isinstance(strategy, SupportsCheckTarget):
         strategy.check_target(plan.target)
@@ -108,26 +106,22 @@ def run(plan: Plan, job: Callable[[Worker], R]) -> list[R]:
 
 
 def _run_worker(plan: Plan, job: Callable[[Worker], R], process: Process) -> R:
-    hooks, device = plan.backend.hooks, process.device
+    device = process.device
     with contextlib.ExitStack() as cleanups:
         try:
-            if hooks.teardown:
-                cleanups.callback(hooks.teardown)
             # Lightning's CPU backend, for one, leaves torch's thread count changed.
             cleanups.callback(torch.set_num_threads, torch.get_num_threads())
             cleanups.callback(successors.clear)
-            (hooks.setup_environment or select)(device)
-            require_claim(plan.backend, plan.precision)  # Now it can ask this very device.
-            require_autocast(device.type, plan.precision)
+            own = cleanups.enter_context(set_up(plan.backend.hooks, device))
+            require_on_device(plan.backend, device, plan.precision)
             group = process.connect()
             cleanups.callback(group.close)
-            randomness = Randomness(plan.seed, group.rank, device, hooks)
+            randomness = Randomness(plan.seed, group.rank, own)
             cleanups.enter_context(randomness.forked())
             randomness.start()
             with _explained(plan.strategy):
-                result = job(Worker(plan, device, group, randomness, cleanups))
-            if hooks.synchronize:
-                hooks.synchronize(device)
+                result = job(Worker(plan, own, group, randomness, cleanups))
+            own.synchronize()
         except BaseException as error:
             if process.on_failure:
                 process.on_failure(error)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import numbers
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Protocol, runtime_checkable
 
@@ -18,6 +18,10 @@ from torchbay.selection.backend import Backend
 FULL = "32-true"
 DTYPES = {FULL: torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _SHORT_NAMES = {"32": FULL, "bf16": "bf16-mixed", "16": "16-mixed"}
+
+
+class IdleAutocastError(MisconfigurationException):
+    """Autocast can be switched on, but leaves the commonest layer in full precision."""
 
 
 @runtime_checkable
@@ -70,6 +74,29 @@ def require_autocast(kind: str, name: str) -> None:
         raise MisconfigurationException(problem)
 
 
+def require_before_set_up(backend: Backend, kind: str, name: str) -> None:
+    # A backend with claims has been asked, and its device may not exist before set-up.
+    if backend.hooks.supported_precisions is None:
+        require_autocast(kind, name)
+
+
+def require_on_device(backend: Backend, device: torch.device, name: str) -> None:
+    """Now the backend can ask this very device, and the device can show what its autocast does."""
+    require_claim(backend, name)
+    require_autocast(device.type, name)
+    if name != FULL and (found := _type_of_linear(device, name)) != DTYPES[name]:
+        raise IdleAutocastError(
+            f"precision={name!r} would do nothing: under autocast a linear layer gave {found} on "
+            f"{device.type} devices. Use {FULL!r}."
+        )
+
+
+def _type_of_linear(device: torch.device, name: str) -> torch.dtype:
+    weight = torch.ones(8, 8, dtype=torch.float32, device="cpu").to(device)
+    with torch.autocast(device.type, DTYPES[name]):
+        return torch.nn.functional.linear(weight, weight, weight[0]).dtype
+
+
 def autocaster(kind: str, name: str) -> Callable[[], AbstractContextManager[object]]:
     if name == FULL:
         nothing = contextlib.nullcontext()  # Even a disabled autocast slows a small step by 5%.
@@ -90,11 +117,13 @@ class LossScaler:
         return self._scaler.scale(loss)
 
     def unscale(self, optimizer: torch.optim.Optimizer) -> None:
-        self._scaler.unscale_(optimizer)
+        with _explaining_narrow_weights():
+            self._scaler.unscale_(optimizer)
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         """Step, unless a gradient has overflowed."""
-        self._scaler.step(optimizer)
+        with _explaining_narrow_weights():
+            self._scaler.step(optimizer)
         self._stepped.add(optimizer)
 
     def state_dict(self) -> dict[str, object]:
@@ -109,3 +138,16 @@ class LossScaler:
         if self._stepped:
             self._scaler.update()
             self._stepped.clear()
+
+
+@contextlib.contextmanager
+def _explaining_narrow_weights() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if not any(sign in str(error) for sign in ("for 'BFloat16'", "unscale FP16")):
+            raise
+        raise MisconfigurationException(
+            "precision='16-mixed' scales the loss, but this device cannot unscale the gradients of "
+            "bfloat16 or float16 weights. Call model.float() first, or use 'bf16-mixed'."
+        ) from error

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from torchbay.accelerators.device_modules import device_module
 from torchbay.data.rng import State, derived_seed, host_state, seed_host, set_host_state
-from torchbay.selection.backend import Hooks
+from torchbay.selection.device import Device
 
 
 class Randomness:
     """The random numbers of one worker: Python's, NumPy's, and torch's on host and device."""
 
-    def __init__(self, seed: int, rank: int, device: torch.device, hooks: Hooks) -> None:
-        self._seed, self._rank, self._device, self._hooks = seed, rank, device, hooks
-        self._has_diverged = False
+    def __init__(self, seed: int, rank: int, device: Device) -> None:
+        self._seed, self._rank, self._device = seed, rank, device
+        self._kind, self._has_diverged = device.torch_device.type, False
+        self.mark_step = self._mark_and_seed if device.is_saved_by_seed else device.hooks.mark_step
 
     def start(self) -> None:
         """Seed all ranks alike, so that they build the same model and split data the same way."""
@@ -28,11 +28,8 @@ class Randomness:
         self._has_diverged = True
 
     def state(self) -> State:
-        return host_state() | {
-            "device": self._device_state(),
-            "kind": self._device.type,
-            "has_diverged": self._has_diverged,
-        }
+        own = {"device": self._device.random_state(), "kind": self._kind}
+        return host_state() | own | {"has_diverged": self._has_diverged}
 
     def restore(self, states: Sequence[State]) -> None:
         """Take up this rank's state. A rank that the saved run lacked gets a new seed."""
@@ -54,19 +51,16 @@ class Randomness:
     def _restore(self, state: State) -> None:
         set_host_state(state)
         self._has_diverged = state["has_diverged"]
-        if state["device"] is None or state["kind"] != self._device.type:
-            return
-        module = device_module(self._device.type)
-        if setter := self._hooks.set_rng_state or getattr(module, "set_rng_state", None):
-            setter(state["device"], self._device)
+        if state["kind"] == self._kind:
+            self._device.set_random_state(state["device"])
 
-    def _device_state(self) -> torch.Tensor | None:
-        module = device_module(self._device.type)
-        getter = self._hooks.get_rng_state or getattr(module, "get_rng_state", None)
-        return getter(self._device) if getter else None
+    def _mark_and_seed(self) -> None:
+        """Saving seeds this device. So does each batch, or saves would change a run's numbers."""
+        if mark_step := self._device.hooks.mark_step:
+            mark_step()
+        self._device.seed(int(torch.randint(2**31, (), device="cpu")))
 
     def _reseed(self, seed: int) -> None:
         seed_host(seed)
         torch.manual_seed(seed)
-        if self._hooks.manual_seed:
-            self._hooks.manual_seed(seed, self._device)
+        self._device.seed(seed)

@@ -31,6 +31,7 @@ from torchbay.engine.precision import LossScaler, autocaster
 from torchbay.engine.preparing import PreparedModels
 from torchbay.engine.randomness import Randomness
 from torchbay.engine.stepping import Stepper
+from torchbay.selection.device import Device
 from torchbay.strategies.choice import start_runtime
 from torchbay.strategies.protocols import StrategyContext, SupportsLoaderHooks
 
@@ -49,14 +50,13 @@ class Worker(Collectives):
     def __init__(
         self,
         plan: Plan,
-        device: torch.device,
+        own: Device,
         group: Group,
         randomness: Randomness,
         cleanups: contextlib.ExitStack,
     ) -> None:
-        super().__init__(device, group, fillers := Fillers())
-        self._hooks, self._randomness = plan.backend.hooks, randomness
-        self._mark_step = self._hooks.mark_step
+        super().__init__(device := own.torch_device, group, fillers := Fillers())
+        self._own, self._randomness, self._mark_step = own, randomness, randomness.mark_step
         self._autocast = autocaster(device.type, plan.precision)
         scaler = LossScaler(device.type) if plan.precision == "16-mixed" else None
         context = StrategyContext(
@@ -73,8 +73,8 @@ class Worker(Collectives):
         if not self._stepper.is_plain:  # torch.compile cannot trace a strategy.
             self._backward, self._step = never_compiled(self._backward), never_compiled(self._step)
         self._checkpointer = Checkpointer(self, randomness, scaler)
-        pinned = bool(self._hooks.pinned_transfers and self._hooks.pinned_transfers())
-        self._move = mover(device, pinned=pinned)
+        pinned = bool(own.hooks.pinned_transfers and own.hooks.pinned_transfers())
+        self._move = mover(device)  # It blocks, because the caller may refill a pinned buffer.
         strategy: object = plan.strategy
         hooks = (
             strategy.loader_hooks(context)
@@ -86,7 +86,7 @@ class Worker(Collectives):
             plan.seed,
             randomness.diverge,
             hooks,
-            self._move,
+            mover(device, pinned=pinned),
             self._mark_step,
             pinned,
             migrations.loader_state,
@@ -194,8 +194,8 @@ class Worker(Collectives):
         return norm
 
     def device_stats(self) -> dict[str, float]:
-        """The backend's statistics for this device, or an empty dict if it has none."""
-        return self._hooks.stats(self.device)
+        """The backend's statistics for this device, or else torch's. The dict may be empty."""
+        return self._own.stats()
 
     @contextlib.contextmanager
     def fork_random(self) -> Iterator[None]:

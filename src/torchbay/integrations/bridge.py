@@ -9,16 +9,21 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 import torch
-import torch.distributed as dist
 
-from torchbay.accelerators.device_modules import select
 from torchbay.accelerators.probing import is_installed
+from torchbay.distributed.groups import distributed_backend
 from torchbay.engine.plan import torch_devices
-from torchbay.engine.precision import precision_name, require_autocast, require_claim
+from torchbay.engine.precision import (
+    precision_name,
+    require_before_set_up,
+    require_claim,
+    require_on_device,
+)
 from torchbay.errors import MisconfigurationException
 from torchbay.launch.clusters import Cluster
 from torchbay.launch.joining import place_in
 from torchbay.selection.backend import Backend
+from torchbay.selection.device import Device, set_up
 
 
 @attrs.frozen
@@ -44,39 +49,28 @@ class Bridge:
         placement = place_in(cluster, accelerator, devices, registry)
         backend, found = Backend(placement.name, placement.accelerator), torch_devices(placement)
         require_claim(backend, name)
-        # A backend with claims has been asked, and its device may not exist before set-up.
-        if backend.hooks.supported_precisions is None:
-            require_autocast(found[0].type, name)
+        require_before_set_up(backend, found[0].type, name)
         return cls(backend, found, name, cluster)
 
-    def set_up(self, device: torch.device) -> contextlib.ExitStack:
+    def set_up(self, device: torch.device) -> tuple[Device, contextlib.ExitStack]:
         """Select this process's device, before anything is placed or a process group is made.
 
-        Closing the result tears the backend down. At the latest, that happens at exit.
+        Closing the stack tears the backend down. At the latest, that happens at exit.
         """
-        hooks = self.backend.hooks
         with contextlib.ExitStack() as on_failure:
-            if hooks.teardown:
-                on_failure.callback(hooks.teardown)
-            (hooks.setup_environment or select)(device)
-            require_autocast(device.type, self.precision)
+            own = on_failure.enter_context(set_up(self.backend.hooks, device))
+            require_on_device(self.backend, device, self.precision)
             cleanups = on_failure.pop_all()
         atexit.register(cleanups.close)
         cleanups.callback(atexit.unregister, cleanups.close)
-        return cleanups
-
-    def seed(self, seed: int, device: torch.device) -> None:
-        """For a device that a framework's own seeding does not reach."""
-        if self.backend.hooks.manual_seed:
-            self.backend.hooks.manual_seed(seed, device)
+        return own, cleanups
 
     def mark_step(self) -> None:
         if self.backend.hooks.mark_step:
             self.backend.hooks.mark_step()
 
     def distributed_backend(self) -> str:
-        hook = self.backend.hooks.distributed_backend
-        return hook() if hook else dist.get_default_backend_for_device(self.devices[0])
+        return distributed_backend(self.backend.hooks, self.devices[0])
 
 
 #: The release that each bridge is tested with. Another is taken if it has what the bridge needs.

@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torchbay.accelerators.device_modules import device_module, select
+from torchbay.accelerators.device_modules import select
 from torchbay.core.messages import short_repr
 from torchbay.core.options import positive_number
 from torchbay.distributed import routes
@@ -128,17 +128,19 @@ class Session:
         self.bridge, self.device, self.source = bridge, device, request.source
         self._timeout = request.timeout
         self.group: Group = SingleProcessGroup()
+        #: Whether, on every rank, the device's index is the local rank.
+        self.is_indexed_by_rank = True
         #: By framework. Each runs before every optimizer step, and raises to refuse it.
         self.checks: dict[str, Callable[[torch.optim.Optimizer], None]] = {}
-        self._cleanups = bridge.set_up(device)
-        self._cleanups.callback(self._leave)
+        self.own, self.cleanups = bridge.set_up(device)
+        self.cleanups.callback(self._leave)
         # torch's own hooks, since only one of the frameworks has callbacks.
-        self._cleanups.enter_context(register_optimizer_step_pre_hook(self._before_step))
-        self._cleanups.enter_context(register_optimizer_step_post_hook(self._after_step))
+        self.cleanups.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        self.cleanups.enter_context(register_optimizer_step_post_hook(self._after_step))
         # The frameworks use the current device, which a backend's own set-up may not have chosen.
         select(device)
-        keep_parameters_on(device, self._cleanups)
-        bridge.seed(torch.initial_seed(), device)
+        keep_parameters_on(device, self.cleanups)
+        self.own.seed(torch.initial_seed())
 
     @property
     def is_connected(self) -> bool:
@@ -157,6 +159,8 @@ class Session:
             timeout=self._timeout,
             host_tensors=True,
         )
+        answers = self.group.gather(bytes([self.device.index == local_rank]))
+        self.is_indexed_by_rank = size == 1 or all(each[0] for each in answers)
 
     def require_process_group(self) -> None:
         """For a framework that needs one even on one process. It stays on loopback."""
@@ -165,22 +169,8 @@ class Session:
             routes.choose_gloo_interface(["127.0.0.1"])
             self.connect(dist.HashStore(), rank=0, local_rank=0, size=1)
 
-    def get_random_state(self) -> torch.Tensor | None:
-        """``None`` for a device that draws from the host's generator."""
-        getter = self.bridge.backend.hooks.get_rng_state
-        getter = getter or getattr(device_module(self.device.type), "get_rng_state", None)
-        return getter(self.device) if getter else None
-
-    def set_random_state(self, state: torch.Tensor) -> None:
-        setter = self.bridge.backend.hooks.set_rng_state
-        (setter or torch.get_device_module(self.device.type).set_rng_state)(state, self.device)
-
-    def synchronize(self) -> None:
-        if synchronize := self.bridge.backend.hooks.synchronize:
-            synchronize(self.device)
-
     def close(self) -> None:
-        self._cleanups.close()
+        self.cleanups.close()
 
     def _leave(self) -> None:
         # After an uncaught error, NCCL's clean-up would wait for peers that wait for this rank.

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import base64
-import io
 import os
 from typing import TypedDict
 
 import attrs
 import torch
 
-from torchbay.core.messages import warn
 from torchbay.core.registry import Registry
+from torchbay.data.rng import derived_seed
 from torchbay.errors import MisconfigurationException
 from torchbay.integrations.bridge import importing, unsupported
 from torchbay.integrations.session import Request, Session, current_session
@@ -20,14 +18,11 @@ from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
 
 with importing("transformers"):
-    from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+    from transformers import TrainerCallback, TrainerState, TrainingArguments
 
     from torchbay.integrations.accelerate import state as accelerate_state
 
 __all__ = ["BackendCallback", "training_kwargs"]
-
-# Not the class's name, for which the Trainer would build a new callback on resume.
-_KEY = "torchbay"
 
 
 class TrainingKwargs(TypedDict, total=False):
@@ -66,14 +61,13 @@ def training_kwargs(
     elif mixed == "bf16" and "accelerator_config" not in kwargs:
         kwargs["bf16"] = True
     _require_agreement(session, TrainingArguments("unused", **kwargs))
-    session.checks.setdefault("transformers", lambda optimizer: _warn_of_no_callback(session))
+    session.checks.setdefault("transformers", lambda optimizer: _require_no_seeding(session))
     return kwargs
 
 
 def _lacking() -> list[str]:
     needed = {
         TrainingArguments: TrainingKwargs.__annotations__,
-        TrainerState: ["stateful_callbacks"],
         TrainerCallback: [name for name in vars(BackendCallback) if name.startswith("on_")],
     }
     return [
@@ -111,16 +105,22 @@ def _require_agreement(session: Session, args: TrainingArguments) -> None:
         )
 
 
-def _warn_of_no_callback(session: Session) -> None:
-    session.checks["transformers"] = _no_check
-    warn(
-        "An optimizer is stepping, but no Trainer has a BackendCallback. Without one, checkpoints "
-        f"lack the random state of {session.device}. Pass callbacks=[BackendCallback()]."
-    )
+def _needs_seeding(session: Session) -> bool:
+    """Whether the device has random numbers that Transformers' checkpoints leave out."""
+    return session.own.has_generator and not accelerate_state.is_native(session)
+
+
+def _require_no_seeding(session: Session) -> None:
+    if _needs_seeding(session):
+        raise MisconfigurationException(
+            "An optimizer is stepping, but no Trainer has a BackendCallback, so a resumed run "
+            f"would draw other random numbers on {session.device}. Pass "
+            "callbacks=[BackendCallback()]."
+        )
 
 
 def _no_check(optimizer: torch.optim.Optimizer) -> None:
-    """The callback is there, or has been warned of."""
+    """The callback is there."""
 
 
 @attrs.frozen
@@ -136,8 +136,8 @@ class _TrainerView:
 class BackendCallback(TrainerCallback):
     """For ``Trainer(callbacks=[BackendCallback()])``, after `training_kwargs`.
 
-    It checks the device and the world size, calls the backend's hooks, and keeps each process's
-    device random state in the checkpoint's ``trainer_state.json``.
+    It checks the device and the world size, calls the backend's hooks, and seeds the device at
+    each step, so that a resumed run draws what an uninterrupted one does.
     """
 
     def __init__(self) -> None:
@@ -148,8 +148,7 @@ class BackendCallback(TrainerCallback):
                 "TrainingArguments(..., **training_kwargs(name))."
             )
         self._session = session
-        self._is_training = False
-        self._state_to_restore: torch.Tensor | None = None
+        self._needs_seeding = _needs_seeding(session)
 
     def on_init_end(self, args: TrainingArguments, *_: object, **__: object) -> None:
         _require_agreement(self._session, args)
@@ -162,66 +161,19 @@ class BackendCallback(TrainerCallback):
         self.on_init_end(args)  # The state may have been reset since.
         if setup := session.bridge.backend.hooks.setup:
             setup(_TrainerView(session.device, group.rank, group.local_rank, group.size))
-        session.bridge.seed(args.seed, session.device)
-        self._is_training = True
-        self._state_to_restore = self._saved_state(state) if state.global_step else None
+        session.own.seed(args.seed)
 
-    def on_step_begin(self, *_: object, **__: object) -> None:
-        # Not earlier, because an evaluation at the start may draw random numbers.
-        if self._state_to_restore is not None:
-            self._session.set_random_state(self._state_to_restore)
-            self._state_to_restore = None
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, *_: object, **__: object
+    ) -> None:
+        if self._needs_seeding:
+            seed = derived_seed(args.seed, state.global_step, self._session.group.rank)
+            self._session.own.seed(seed % 2**32)
 
     def on_substep_end(self, *_: object, **__: object) -> None:
         self._session.bridge.mark_step()
 
     on_prediction_step = on_substep_end
 
-    def on_step_end(
-        self, args: object, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
-        if control.should_save:
-            self._record_states(state)
-
-    on_epoch_end = on_step_end
-
-    def on_evaluate(self, args: object, state: TrainerState, *_: object, **__: object) -> None:
-        # A checkpoint may follow, though the Trainer has not decided yet.
-        if self._is_training:
-            self._record_states(state)
-
-    def on_save(self, args: object, state: TrainerState, *_: object, **__: object) -> None:
-        if state.stateful_callbacks.get(_KEY, {}).get("step") != state.global_step:
-            warn(
-                f"The checkpoint of step {state.global_step} lacks the device's random state. "
-                "Put BackendCallback after the callback that asks for checkpoints."
-            )
-
     def on_train_end(self, *_: object, **__: object) -> None:
-        self._is_training = False
-        self._session.synchronize()
-
-    def _record_states(self, state: TrainerState) -> None:
-        own, packed = self._state_to_restore, io.BytesIO()
-        torch.save(self._session.get_random_state() if own is None else own, packed)
-        gathered = self._session.group.gather(packed.getvalue())
-        state.stateful_callbacks[_KEY] = {
-            "step": state.global_step,
-            "kind": self._session.device.type,
-            "states": [base64.b64encode(each).decode() for each in gathered],
-        }
-
-    def _saved_state(self, state: TrainerState) -> torch.Tensor | None:
-        session, saved = self._session, state.stateful_callbacks.get(_KEY, {})
-        if session.get_random_state() is None:
-            return None
-        found = saved.get("step"), saved.get("kind"), len(saved.get("states", ()))
-        if found == (state.global_step, session.device.type, session.group.size):
-            packed = io.BytesIO(base64.b64decode(saved["states"][session.group.rank]))
-            own: torch.Tensor | None = torch.load(packed, weights_only=True)
-            return own
-        warn(
-            f"The checkpoint has no random state for {session.group.size} {session.device.type} "
-            "device(s), so dropout will differ from an uninterrupted run."
-        )
-        return None
+        self._session.own.synchronize()

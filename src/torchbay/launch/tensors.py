@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchbay.distributed.dtensors import is_sharded
+from torchbay.distributed.dtensors import HOOKS, is_devices_subclass, is_sharded, own_attributes
 from torchbay.errors import MisconfigurationException
 from torchbay.launch.file_maps import FileMap
 from torchbay.launch.memory import SpanReader, Spans
@@ -22,9 +22,6 @@ from torchbay.launch.refusals import not_sent
 #: Any: pickle's own type for what a reducer returns.
 Reduced: TypeAlias = tuple[Any, ...]
 Array: TypeAlias = "np.ndarray[Any, Any]"
-
-# torch has no public way to read a tensor's hooks, and its own pickling drops them.
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 @attrs.frozen
@@ -42,8 +39,10 @@ def reduce_tensor(tensor: Tensor, spans: Spans, is_returning: bool) -> Reduced |
     if is_sharded(tensor):
         raise TypeError("a DTensor holds only one shard; worker.state_dict gives full tensors")
     kind = type(tensor)
+    if is_wrapper := is_devices_subclass(tensor):
+        kind = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
     is_parameter = kind.__reduce_ex__ is nn.Parameter.__reduce_ex__
-    if kind is not Tensor and not (is_parameter and type(tensor.data) is Tensor):
+    if not (kind is Tensor or is_wrapper or (is_parameter and type(tensor.data) is Tensor)):
         return None
     if _was_freed(tensor):
         raise TypeError("this tensor's memory was freed, as happens to an FSDP weight after use")
@@ -55,7 +54,7 @@ def reduce_tensor(tensor: Tensor, spans: Spans, is_returning: bool) -> Reduced |
             name = f"of shape {tuple(tensor.shape)} with grad_fn {type(tensor.grad_fn).__name__}"
             hook = functools.partial(_refuse_gradient, name)
             autograd["_backward_hooks"] = collections.OrderedDict({-1: hook})
-        state, origin = (vars(tensor), autograd), None if is_returning else origin
+        state, origin = (own_attributes(tensor), autograd), None if is_returning else origin
         return _tensor, (kind, data, tensor.requires_grad, origin), state, None, None, _set_state
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         return None
@@ -119,7 +118,7 @@ def _refuse_gradient(name: str, gradient: Tensor) -> NoReturn:
 
 
 def _autograd_state(tensor: Tensor) -> dict[str, object]:
-    names = ("grad", *_HOOKS) if tensor.is_leaf else ()
+    names = ("grad", *HOOKS) if tensor.is_leaf else ()
     return {name: value for name in names if (value := getattr(tensor, name)) is not None}
 
 
@@ -129,6 +128,8 @@ def _tensor(
     if origin is not None:
         own = load_context.get().device
         data = data.to(own if own is not None and own.type == origin.type else origin)
+    if kind is not Tensor and is_devices_subclass(data):
+        return nn.Parameter(data, requires_grad)
     tensor = data if kind is Tensor else data.as_subclass(kind)
     return tensor.requires_grad_(requires_grad)
 

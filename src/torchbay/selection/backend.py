@@ -51,13 +51,6 @@ class Hooks:
             bound["setup_environment"] = getattr(accelerator, "setup_device", None)
         return cls(**bound)
 
-    def stats(self, device: torch.device) -> dict[str, float]:
-        """The device's stats; empty if it has none."""
-        try:
-            return dict(self.get_device_stats(device)) if self.get_device_stats else {}
-        except NotImplementedError:
-            return {}
-
 
 @attrs.frozen
 class Backend:

@@ -1,5 +1,6 @@
 """Which backend a name, or ``"auto"``, stands for."""
 
+from torchbay.accelerators import vendor
 from torchbay.accelerators.accelerator_registry import AcceleratorRegistry
 from torchbay.accelerators.table import BUILT_IN
 from torchbay.core.messages import warn
@@ -59,33 +60,14 @@ def best_backend(registry: Registry[Accelerator]) -> Backend:
 
 def with_vendor_device(registry: Registry[Accelerator]) -> Registry[Accelerator]:
     """The registry, or a copy that also names the device which a vendor has added to torch."""
-    kind = _torch_device_kind(registry)
-    if kind is None or kind in registry or kind in BUILT_IN:
-        return registry
-    extended = registry.copy()
-    extended.add_lazy(
-        kind,
-        f"{__name__}:vendor_device",
-        description="A device added to torch",
-        origin=f"torch.{kind}",
-    )
-    return extended
-
-
-def vendor_device() -> Accelerator:
-    """A backend for the device that a vendor has added to torch."""
-    from torchbay.accelerators.vendor import VendorDevice, vendor_kind  # Loads torch.
-
-    return VendorDevice(str(vendor_kind()))
+    if isinstance(registry, AcceleratorRegistry):
+        return registry._with_vendor_device()  # noqa: SLF001 - kept out of the public API
+    return registry
 
 
 def _torch_device_kind(registry: Registry[Accelerator]) -> str | None:
     """The kind of device that torch has, unless the registry is one that the user made empty."""
-    if not isinstance(registry, AcceleratorRegistry):
-        return None
-    from torchbay.accelerators.vendor import vendor_kind  # Loads torch.
-
-    return vendor_kind()
+    return vendor.vendor_kind() if isinstance(registry, AcceleratorRegistry) else None
 
 
 def _priority(backend: Backend, registry: Registry[Accelerator]) -> int | None:
@@ -93,7 +75,7 @@ def _priority(backend: Backend, registry: Registry[Accelerator]) -> int | None:
     if backend.hooks.auto_priority or backend.name != _torch_device_kind(registry):
         return backend.priority()
     if backend.name not in BUILT_IN:
-        return Backend(backend.name, vendor_device()).priority()
+        return vendor.VendorDevice(backend.name).auto_priority()
     built_in = Registry(Accelerator)
     built_in.add_lazy(backend.name, BUILT_IN[backend.name][0])
     return Backend.build(backend.name, built_in).priority()

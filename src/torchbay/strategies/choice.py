@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import attrs
 
-from torchbay.accelerators.device_modules import device_module
+from torchbay.accelerators.device_modules import function
 from torchbay.core.contract import Contract
 from torchbay.core.messages import did_you_mean, listed, short_repr, warn
 from torchbay.core.spec import Spec
@@ -36,7 +36,7 @@ def supported_strategies(backend: Backend, kind: str | None = None) -> Sequence[
 
 
 def has_streams(kind: str) -> bool:
-    return hasattr(device_module(kind), "Stream")
+    return function(kind, "Stream") is not None
 
 
 def choose_strategy(wanted: object, backend: Backend, devices: int) -> Choice:

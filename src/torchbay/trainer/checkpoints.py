@@ -141,7 +141,7 @@ class DivergenceCheck:
         device = self._worker.device
         # A finite sum has only finite terms, and takes a twentieth of the time of asking each.
         flags = [each.sum().isfinite().to(device) for each in tensors.values()]
-        are_finite = torch.stack(flags).tolist() if flags else []
+        are_finite = torch.stack(flags).cpu().tolist() if flags else []
         return {
             name: each
             for (name, each), is_finite in zip(tensors.items(), are_finite, strict=True)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchbay.checkpoint.states import on_host
 from torchbay.core.messages import first_names, warn
-from torchbay.engine.models import tensor_slots
+from torchbay.engine.models import successors, tensor_slots
 from torchbay.trainer.modes import keeping_modes
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -95,10 +95,13 @@ def _holder(model: nn.Module, name: str) -> Iterator[tuple[nn.Module, str]]:
 def borrowed(model: nn.Module) -> Iterator[None]:
     """On exit the model keeps its new values, in its old parameters, devices and modes."""
     homes = [(module, name, tensor, tensor.device) for module, name, tensor in tensor_slots(model)]
+    unmoved = [tensor for _, _, tensor, _ in homes if tensor not in successors]
     try:
         with keeping_modes(model.modules()):
             yield
     finally:
+        for tensor in unmoved:  # Its copy on the device would go stale.
+            successors.pop(tensor, None)
         for module, name, original, device in homes:
             current = getattr(module, name, None)
             if current is None:

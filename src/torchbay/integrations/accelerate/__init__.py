@@ -4,9 +4,9 @@ from typing import TypedDict
 
 import torch
 
-from torchbay.accelerators.device_modules import device_module
-from torchbay.core.messages import warn
+from torchbay.accelerators.device_modules import device_module, function, lending
 from torchbay.core.registry import Registry
+from torchbay.errors import MisconfigurationException
 from torchbay.integrations.bridge import importing
 from torchbay.integrations.session import Request, Session
 from torchbay.protocols import Accelerator
@@ -45,19 +45,23 @@ def accelerator_kwargs(
 
 def _expose_random_state(session: Session) -> None:
     """``save_state`` asks torch's module for the device, so that must give what the hooks give."""
-    backend, device = session.bridge.backend, session.device
-    get_state, set_state = backend.hooks.get_rng_state, backend.hooks.set_rng_state
-    module = torch if device.type == "cpu" else device_module(device.type)
-    if get_state is None or set_state is None or is_torch_xla_available():
+    own, kind, hooks = session.own, session.device.type, session.bridge.backend.hooks
+    if is_torch_xla_available():
         return
-    if module is not None and not hasattr(module, "get_rng_state"):
-        vars(module).update(
-            get_rng_state=lambda *_: get_state(device),
-            set_rng_state=lambda state, *_: set_state(state, device),
+    asked = torch.get_rng_state if kind == "cpu" else function(kind, "get_rng_state")
+    if asked is None and device_module(kind) is not None:
+        lent = lending(
+            kind,
+            get_rng_state=lambda *_: own.random_state(),
+            set_rng_state=lambda state, *_: own.set_random_state(state),
         )
-    elif module is None or not torch.equal(module.get_rng_state(), get_state(device)):
-        warn(
-            f"Accelerate's save_state cannot save the random state of the backend "
-            f"{backend.name!r}, so a resumed run would draw different dropout masks. On each "
-            "process, save the backend's get_rng_state(device) beside the checkpoint."
+        session.cleanups.enter_context(lent)
+    elif hooks.get_rng_state and not (
+        asked and torch.equal(asked(), hooks.get_rng_state(session.device))
+    ):
+        raise MisconfigurationException(
+            f"Accelerate's save_state takes the random state from torch's module for {kind} "
+            f"devices, but the backend {session.bridge.backend.name!r} has another, so a resumed "
+            "run would draw different dropout masks. Give that module the backend's "
+            "get_rng_state and set_rng_state, or use torchbay's own Trainer."
         )

@@ -54,9 +54,7 @@ def configure(request: Request, caller: str) -> Session:
 
 def is_native(session: Session) -> bool:
     """Whether Accelerate knows the device. In a job, it takes the local rank for its index."""
-    device, group = session.device, session.group
-    is_known = get_distributed_backend(device.type) is not None
-    return is_known and (group.size == 1 or device.index == group.local_rank)
+    return get_distributed_backend(session.device.type) is not None and session.is_indexed_by_rank
 
 
 def require_agreement(session: Session) -> None:

@@ -10,14 +10,15 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import torch
-import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator, set_accelerator
 from deepspeed.accelerator.abstract_accelerator import DeepSpeedAccelerator
 
-from torchbay.accelerators.device_modules import device_module, select
+from torchbay.accelerators.device_modules import function, select
+from torchbay.distributed.groups import distributed_backend
 from torchbay.errors import MisconfigurationException
 from torchbay.protocols import Accelerator
 from torchbay.selection.backend import Hooks
+from torchbay.selection.device import Device, RandomState
 
 #: What DeepSpeed found by itself, and has bound its kernels to.
 _DETECTED = get_accelerator()
@@ -69,8 +70,8 @@ def _from_module(name: str, default: object = None) -> Callable[..., object]:
     """A method that calls that function of torch's device module, for the current device."""
 
     def method(self: Adapter, device_index: object = None) -> object:
-        function = getattr(device_module(self.own_device.type), name, None)
-        return function() if function else copy.copy(default)
+        own = self._function(name)
+        return own() if own else copy.copy(default)
 
     return method
 
@@ -105,10 +106,8 @@ class Adapter(DeepSpeedAccelerator):
         super().__init__()
         self.own_device, self._hooks = device, hooks
         self._name, self._compile_backend = device.type, "inductor"
-        self._module = torch if device.type == "cpu" else device_module(device.type)
-        self._has_streams = device.type != "cpu" and all(
-            hasattr(self._module, name) for name in _STREAM_API
-        )
+        self._own, self._function = Device(hooks, device), functools.partial(function, device.type)
+        self._has_streams = device.type != "cpu" and all(map(self._function, _STREAM_API))
         self._torch_pins_host_memory = bool(hooks.pinned_transfers and hooks.pinned_transfers())
         # DeepSpeed takes the bare name both for a device type and for the current device. On a
         # device written in Python, `Tensor.to` reads it as device 0.
@@ -136,43 +135,34 @@ class Adapter(DeepSpeedAccelerator):
         return tensor.device.type == self.own_device.type
 
     def synchronize(self, device_index: object = None) -> None:
-        if self._hooks.synchronize:
-            self._hooks.synchronize(self.own_device)
-        elif synchronize := getattr(self._module, "synchronize", None):
-            synchronize()
+        self._own.synchronize()
 
     def lazy_call(self, callback: Callable[[], object]) -> None:
         callback()
 
     def communication_backend_name(self) -> str:
-        hook = self._hooks.distributed_backend
-        return hook() if hook else dist.get_default_backend_for_device(self.own_device)
+        return distributed_backend(self._hooks, self.own_device)
 
     device_count = _from_module("device_count", 1)
     is_available = _answers(True)
 
     # Random numbers
 
-    def get_rng_state(self, device_index: object = None) -> torch.Tensor:
-        if self._hooks.get_rng_state:
-            return self._hooks.get_rng_state(self.own_device)
-        state: torch.Tensor = getattr(self._module, "get_rng_state", torch.get_rng_state)()
-        return state
+    def get_rng_state(self, device_index: object = None) -> RandomState:
+        state = self._own.random_state()
+        return torch.get_rng_state() if state is None else state
 
-    def set_rng_state(self, new_state: torch.Tensor, device_index: object = None) -> None:
-        if self._hooks.set_rng_state:
-            self._hooks.set_rng_state(new_state, self.own_device)
+    def set_rng_state(self, new_state: RandomState, device_index: object = None) -> None:
+        if self._own.draws_from_host and isinstance(new_state, torch.Tensor):
+            torch.set_rng_state(new_state)
         else:
-            getattr(self._module, "set_rng_state", torch.set_rng_state)(new_state)
+            self._own.set_random_state(new_state)
 
     def manual_seed(self, seed: int) -> None:
-        if self._hooks.manual_seed:
-            self._hooks.manual_seed(seed, self.own_device)
-        else:
-            getattr(self._module, "manual_seed_all", torch.manual_seed)(seed)
+        (self._own.seed if self._own.has_generator else torch.manual_seed)(seed)
 
     def initial_seed(self) -> int:
-        return int(getattr(self._module, "initial_seed", torch.initial_seed)())
+        return int((self._function("initial_seed") or torch.initial_seed)())
 
     def default_generator(self, device_index: object) -> _Generator:
         return _Generator(self.set_rng_state)
@@ -189,7 +179,7 @@ class Adapter(DeepSpeedAccelerator):
     resolves_data_dependency = handles_memory_backpressure = is_synchronized_device
 
     def _stream_api(self, name: str) -> Callable[..., object] | None:
-        return getattr(self._module, name) if self._has_streams else None
+        return self._function(name) if self._has_streams else None
 
     Stream = property(lambda self: self._stream_api("Stream"))
     Event = property(lambda self: self._stream_api("Event"))
@@ -206,11 +196,11 @@ class Adapter(DeepSpeedAccelerator):
     # Memory
 
     def total_memory(self, device_index: object = None) -> int:
-        return int(self._hooks.stats(self.own_device).get("total_bytes", sys.maxsize))
+        return int(self._own.stats().get("total_bytes", sys.maxsize))
 
     def available_memory(self, device_index: object = None) -> int:
         # Told that there is none, DeepSpeed would move the parameters through the host.
-        return int(self._hooks.stats(self.own_device).get("free_bytes", sys.maxsize))
+        return int(self._own.stats().get("free_bytes", sys.maxsize))
 
     empty_cache = _from_module("empty_cache")
     memory_stats = _from_module("memory_stats", {})
@@ -237,7 +227,7 @@ class Adapter(DeepSpeedAccelerator):
         if self._hooks.supported_precisions:
             claimed = self._hooks.supported_precisions()
             return [torch.float32, *(halves[name] for name in halves if name in claimed)]
-        return [torch.float32, *getattr(self._module, "get_amp_supported_dtype", halves.values)()]
+        return [torch.float32, *(self._function("get_amp_supported_dtype") or halves.values)()]
 
     def is_bf16_supported(self) -> bool:
         return torch.bfloat16 in self.supported_dtypes()

@@ -143,10 +143,10 @@ class Adapter(FabricAccelerator):
     def setup_device(self, device: torch.device) -> None:
         # Fabric calls this again for each model.
         if self._cleanups is None:
-            self._cleanups = self.bridge.set_up(device)
-        if not self._is_seeded:
-            self.bridge.seed(torch.initial_seed(), device)
-            self._is_seeded = True
+            own, self._cleanups = self.bridge.set_up(device)
+            if not self._is_seeded:
+                own.seed(torch.initial_seed())
+                self._is_seeded = True
 
     def teardown(self) -> None:
         cleanups, self._cleanups = self._cleanups, None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, cast
 import torch
 from lightning import pytorch as pl
 from lightning.pytorch.accelerators import Accelerator as LightningAccelerator
+from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import (
     DDPStrategy,
@@ -31,6 +32,7 @@ from torchbay.integrations.lightning.mixins import (
 )
 from torchbay.integrations.parameters import move_keeping_parameters
 from torchbay.protocols import Accelerator
+from torchbay.selection.device import device_stats
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
 
@@ -62,6 +64,9 @@ def trainer_kwargs(
         bridge = options.bridge
 
     first, count = options.bridge.devices[0], len(options.bridge.devices)
+    for theirs in (CUDAAccelerator, MPSAccelerator):
+        if theirs.name() == first.type:  # Or Lightning would warn that the GPU is not used.
+            theirs.register(TorchbayAccelerator)
     chosen: _Hooked = build_strategy(options, _Single, _Ddp, _Fsdp)
     if options.mixed:
         chosen.precision_plugin = MixedPrecision(options.mixed, first.type)
@@ -88,7 +93,7 @@ class _Accelerator(Adapter, LightningAccelerator):
                 loop.inference_mode = False
 
     def get_device_stats(self, device: torch.device | str | int) -> dict[str, float]:
-        return self.bridge.backend.hooks.stats(torch.device(device))
+        return device_stats(self.bridge.backend.hooks, torch.device(device))
 
 
 def _has_inference_mode(trainer: pl.Trainer) -> bool:

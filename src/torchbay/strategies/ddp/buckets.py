@@ -7,6 +7,7 @@ whatever it used and whether or not it overlaps them with its backward pass.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -14,8 +15,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import unserializable_hook
 
 from torchbay.distributed.collectives import Collectives
+from torchbay.distributed.groups import buckets_of
 from torchbay.errors import MisconfigurationException
 from torchbay.strategies.autograd_graph import trainable
 
@@ -125,7 +128,7 @@ class GradientBuckets:
             dist.all_reduce(shares := marks.clone(), group=self._group)
         if shares is not None and not all(is_used):
             # A parameter that no rank used keeps no gradient, as on one device.
-            for parameter, share in zip(self._parameters, shares.tolist(), strict=True):
+            for parameter, share in zip(self._parameters, shares.cpu().tolist(), strict=True):
                 if not share:
                     parameter.grad = None
 
@@ -151,6 +154,53 @@ class GradientBuckets:
                 "find_unused_parameters=True, or pass use_reentrant=False to checkpoint."
             )
         self._reported.add(at)
+
+
+class HostBuckets:
+    """As `GradientBuckets`, for gradients that go through the CPU in any case.
+
+    torch's reducer needs storage and writes through views, which a young device may lack.
+    """
+
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], group: dist.ProcessGroup, sparse: SparseRows
+    ) -> None:
+        self._parameters, self._group, self._sparse = parameters, group, sparse
+        self._hooks = contextlib.ExitStack()
+        with trainable(parameters):
+            for each in parameters:
+                hook = unserializable_hook(functools.partial(self._arrive, each))  # type: ignore[no-untyped-call]
+                self._hooks.enter_context(each.register_hook(hook))  # type: ignore[no-untyped-call]
+
+    def begin(self, reachable: set[int] | None = None) -> None:
+        """Nothing is sent before `finish`."""
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        users = torch.tensor([int(p.grad is not None) for p in self._parameters], device="cpu")
+        dist.all_reduce(users, group=self._group)
+        # A parameter that no rank used keeps no gradient, as on one device.
+        for bucket in buckets_of(itertools.compress(self._parameters, users.tolist())):
+            flat = torch.cat([self._on_host(each).flatten() for each in bucket])
+            dist.all_reduce(flat.div_(self._group.size()), group=self._group)
+            means = flat.split([each.numel() for each in bucket])  # type: ignore[no-untyped-call]
+            for parameter, mean in zip(bucket, means, strict=True):
+                if parameter.grad is None:
+                    parameter.grad = torch.empty_like(parameter)
+                parameter.grad.copy_(mean.view(parameter.shape))
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def _on_host(self, parameter: Tensor) -> Tensor:
+        self._sparse.make_dense(parameter)
+        if parameter.grad is None:
+            return torch.zeros(parameter.shape, dtype=parameter.dtype, device="cpu")
+        return parameter.grad.cpu()
+
+    def _arrive(self, parameter: Tensor, gradient: Tensor | None) -> None:
+        if gradient is not None and gradient.is_sparse:
+            self._sparse.note(parameter, gradient)
 
 
 @contextlib.contextmanager

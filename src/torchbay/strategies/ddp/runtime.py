@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torchbay.distributed.groups import new_group
+from torchbay.distributed.groups import HOST, new_group
 from torchbay.errors import MisconfigurationException
 from torchbay.strategies.autograd_graph import (
     AfterBackward,
@@ -24,7 +24,12 @@ from torchbay.strategies.autograd_graph import (
     trainable,
 )
 from torchbay.strategies.buffers import BufferSync
-from torchbay.strategies.ddp.buckets import GradientBuckets, SparseRows, gradients_set_aside
+from torchbay.strategies.ddp.buckets import (
+    GradientBuckets,
+    HostBuckets,
+    SparseRows,
+    gradients_set_aside,
+)
 from torchbay.strategies.ddp.drift import DriftCheck
 from torchbay.strategies.protocols import BackwardPass, OptimizerStep, StrategyContext
 
@@ -38,7 +43,7 @@ class _Replica:
     #: Their identities, types and shapes, which `buckets` is built for.
     layout: object = None
     #: Made when it is first needed, so that a model which only evaluates costs nothing.
-    buckets: GradientBuckets | None = None
+    buckets: GradientBuckets | HostBuckets | None = None
     is_in_no_sync: bool = False
     #: Whether a gradient of this rank has changed since the last average.
     is_touched: bool = False
@@ -74,6 +79,8 @@ class DDPRuntime:
     ) -> None:
         self._context, self._bucket_cap_mb = context, bucket_cap_mb
         self._searches_graph, self._add_comm_hook = searches_graph, add_comm_hook
+        # Then sending a bucket blocks, which during a backward pass could deadlock the ranks.
+        self._is_staged = context.collectives.distributed_backend == HOST
         self._replicas: dict[nn.Module, _Replica] = {}
         self._trained: list[_Replica] = []
         self._structure: object = None
@@ -116,7 +123,7 @@ class DDPRuntime:
             return
         (replica,) = self._trained
         reachable = reachable_leaves(backward.loss) if self._searches_graph else None
-        if backward.is_filler or (self._searches_graph and reachable is None):
+        if backward.is_filler or self._is_staged or (self._searches_graph and reachable is None):
             self._backpropagate(backward)
             self._average(replica)
         else:
@@ -251,7 +258,9 @@ class DDPRuntime:
             for each in parameters:
                 self._hooks.enter_context(each.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
 
-    def _buckets(self, replica: _Replica) -> GradientBuckets:
+    def _buckets(self, replica: _Replica) -> GradientBuckets | HostBuckets:
+        if self._is_staged and not (replica.buckets or self._add_comm_hook):
+            replica.buckets = HostBuckets(replica.parameters, self._group, self._sparse)
         replica.buckets = replica.buckets or GradientBuckets(
             replica.parameters, self._group, self._sparse, self._bucket_cap_mb, self._add_comm_hook
         )

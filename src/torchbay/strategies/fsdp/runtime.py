@@ -23,7 +23,7 @@ from torchbay.distributed.trees import leaves
 from torchbay.errors import MisconfigurationException
 from torchbay.strategies.buffers import BufferSync
 from torchbay.strategies.fsdp.precision import LOW_PRECISIONS, keep_autocast_types
-from torchbay.strategies.fsdp.units import Wrap, units_of
+from torchbay.strategies.fsdp.units import Wrap, keep_recurrent_weights, units_of
 from torchbay.strategies.fsdp.weights import Weight, weights_of
 from torchbay.strategies.lockstep import Lockstep
 from torchbay.strategies.protocols import BackwardPass, OptimizerStep, StrategyContext
@@ -66,6 +66,7 @@ class FSDPRuntime(SingleRuntime):
         if self._dtype:
             policy = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
             keep_autocast_types(model, self._dtype, self._context.device.type)
+        keep_recurrent_weights(model)
         self._weights[model] = []
         for unit in units:
             weights = list(weights_of(unit))

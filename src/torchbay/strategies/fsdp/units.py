@@ -44,8 +44,20 @@ def shard(model: nn.Module, mesh: DeviceMesh) -> None:
     """Shard a model that is on its device already, by the default units."""
     from torch.distributed.fsdp import fully_shard
 
+    keep_recurrent_weights(model)
     for unit in units_of(model):
         fully_shard(unit, mesh=mesh)
+
+
+def keep_recurrent_weights(model: nn.Module) -> None:
+    """cuDNN would move them into one buffer, out of the memory that FSDP refills at each step."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = _leave_in_place
+
+
+def _leave_in_place() -> None:
+    """cuDNN then copies the weights in each call."""
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchbay.engine.precision import DTYPES, FULL
+from torchbay.engine.precision import DTYPES, FULL, IdleAutocastError
 from torchbay.engine.worker import Worker
 from torchbay.launch.processes import ProcessInUseError
 from torchbay.testing.checks.outcomes import (
@@ -119,15 +119,22 @@ def precision(name: str, subject: Subject) -> str:
         with worker.autocast():
             dtype = model(worker.to_device(_batch()[0])).dtype
         if dtype != DTYPES[name]:
-            detail = f"under autocast a linear layer gave {dtype}"
-            raise FaultsError([Fault(None, detail, causes=(detail,))])
+            raise _unlowered(dtype)
         return worker.state_dict(_trained(worker, model))
 
-    found = subject.run(job, name)
+    try:
+        found = subject.run(job, name)
+    except IdleAutocastError as refusal:
+        raise _unlowered(torch.float32) from refusal
     start, wanted = Net().state_dict(), _trained_on_host(Net(), [_batch()] * 3)
     # The changes, because the weights themselves would be near enough with no training at all.
     changes = [{key: each[key] - start[key] for key in start} for each in (found, wanted)]
     return _compare(changes[0], changes[1], max(subject.tolerance, _HALF_TOLERANCE))
+
+
+def _unlowered(dtype: torch.dtype) -> FaultsError:
+    detail = f"under autocast a linear layer gave {dtype}"
+    return FaultsError([Fault(None, detail, causes=(detail,))])
 
 
 def checkpoint(subject: Subject) -> str:

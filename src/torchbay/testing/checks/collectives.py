@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchbay.accelerators.device_modules import device_module
+from torchbay.accelerators.device_modules import function
+from torchbay.distributed.groups import HOST
 from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException
 from torchbay.launch.processes import ProcessInUseError
@@ -226,7 +227,7 @@ def process_group(subject: Subject) -> str:
     except MisconfigurationException as refusal:
         raise FaultsError([Fault(None, str(refusal), kind="missing")]) from refusal
     name = cards[0].distributed_backend
-    staged = ", which stages each collective through the CPU" * (name == "host")
+    staged = ", which stages each collective through the CPU" * (name == HOST)
     return f"{len(cards)} ranks are joined by the distributed backend {name!r}{staged}"
 
 
@@ -297,7 +298,7 @@ def _run_rank(
 
 def _card(worker: Worker) -> _Card:
     device = torch.ones(1).to(worker.device).device
-    current = getattr(device_module(device.type), "current_device", lambda: None)()
+    current = ask() if (ask := function(device.type, "current_device")) else None
     environment = {
         name: zlib.crc32(os.fsencode(value))  # The values may be secrets, and this goes to a file.
         for name, value in os.environ.items()

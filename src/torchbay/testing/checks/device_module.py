@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from torchbay.accelerators.device_modules import device_module
+from torchbay.accelerators.device_modules import device_module, function
 from torchbay.core.messages import describe_error
 from torchbay.engine.worker import Worker
 from torchbay.testing.checks.abilities import ABILITIES, ABSENCES
@@ -42,13 +42,13 @@ def check(subject: Subject) -> str:
     def job(worker: Worker) -> None:
         subject.seen.readiness = _readiness(module, worker)
         if is_added:
-            _expect_needed(module, kind)
             _expect_right_answers(torch.get_device_module(kind), worker.device)
 
     subject.run(job, is_tracked=False)
     if not is_added:
         return f"torch asks nothing of a module for {kind} devices that it does not bring itself"
-    return "; ".join([f"torch.{kind} has what training needs", *_gaps(module)])
+    _expect_needed(device_module(kind), kind)  # Only now, because a run lends what is missing.
+    return "; ".join([f"torch.{kind} has what training needs", *_gaps(module, kind)])
 
 
 def _expect_needed(module: ModuleType | None, kind: str) -> None:
@@ -81,19 +81,20 @@ def _expect_right_answers(module: ModuleType, device: torch.device) -> None:
     ask("empty_cache")
 
 
-def _gaps(module: ModuleType | None) -> Iterator[str]:
+def _gaps(module: ModuleType | None, kind: str) -> Iterator[str]:
     """What plain torch misses, although a model trains."""
-    if lacks := _lacking(module, ("manual_seed_all", "_is_in_bad_fork")):
+    if lacks := _lacking(kind, ("manual_seed_all", "_is_in_bad_fork")):
         yield f"without {' and '.join(lacks)}, torch.manual_seed does not seed the device"
     cost = "torch.random.fork_rng fails, and torch.utils.checkpoint cannot replay dropout"
-    if lacks := _lacking(module, ("get_rng_state", "set_rng_state")):
+    if lacks := _lacking(kind, ("get_rng_state", "set_rng_state")):
         yield f"without {' and '.join(lacks)}, {cost}"
     elif module and not (_takes(module.get_rng_state, 1) and _takes(module.set_rng_state, 2)):
         yield "get_rng_state and set_rng_state take no device, so torch.random.fork_rng fails"
 
 
 def _readiness(module: ModuleType | None, worker: Worker) -> dict[str, tuple[str, ...]]:
-    torchtitan = _lacking(module, _TORCHTITAN)
+    kind = worker.device.type
+    torchtitan = _lacking(kind, _TORCHTITAN)
     if module and "get_device_properties" not in torchtitan:
         properties = module.get_device_properties
         if not _works(lambda: properties(worker.device).total_memory):
@@ -102,12 +103,12 @@ def _readiness(module: ModuleType | None, worker: Worker) -> dict[str, tuple[str
     return {
         "Transformers": () if can_empty else ("torch.accelerator.empty_cache",),
         "torchtitan": torchtitan,
-        "fsdp": _lacking(module, _FSDP),
+        "fsdp": _lacking(kind, _FSDP),
     }
 
 
-def _lacking(module: ModuleType | None, names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in names if not callable(getattr(module, name, None)))
+def _lacking(kind: str, names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if function(kind, name) is None)
 
 
 def _works(call: Callable[[], object]) -> bool:

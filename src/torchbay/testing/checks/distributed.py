@@ -1,5 +1,7 @@
 """Checks on several devices: each claimed strategy."""
 
+import os
+
 import attrs
 
 from torchbay.core.messages import describe_error
@@ -78,6 +80,8 @@ def _fit(subject: Subject, strategy: str, devices: int) -> str:
 
 
 def _smallest_job(subject: Subject) -> _Job:
+    if os.name != "posix":
+        raise NotApplicableError("torchbay cannot start processes on this system")
     backend = subject.backend()
     # Some hardware runs on one device or on all, and the host makes as many as it is asked for.
     for count in dict.fromkeys([2, max(2, backend.auto_count())]):

@@ -9,11 +9,12 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from torchbay.accelerators.device_modules import device_module
+from torchbay.accelerators.device_modules import for_device
 from torchbay.core.messages import describe_error
 from torchbay.engine.engine import Engine
 from torchbay.engine.worker import Worker
 from torchbay.selection.backend import Backend
+from torchbay.selection.device import Device
 from torchbay.testing.checks.outcomes import CheckFailedError, NotApplicableError, expect
 from torchbay.testing.checks.subject import Subject
 from torchbay.testing.comparison.differences import type_name
@@ -163,8 +164,13 @@ def random_state(subject: Subject) -> str:
         if (rewinder := state_keeper(backend, worker.device)) is None:
             if not is_restored:
                 raise NotApplicableError(
-                    "it has no get_rng_state and set_rng_state, so a resumed run draws other "
-                    "numbers than an uninterrupted one"
+                    "it can be neither seeded nor saved, so a resumed run draws other numbers than "
+                    "an uninterrupted one"
+                )
+            if Device(backend.hooks, worker.device).is_saved_by_seed:
+                raise NotApplicableError(
+                    "it has no get_rng_state and set_rng_state, so torchbay seeds it at each batch "
+                    "to make a resumed run exact"
                 )
             return "it has no state of its own, and restoring the host's repeats the draws"
         is_reset = torch.equal(again, earlier) and not is_restored
@@ -188,10 +194,11 @@ def state_keeper(
     getter, setter = backend.hooks.get_rng_state, backend.hooks.set_rng_state
     if getter and setter:
         return lambda: functools.partial(setter, getter(device), device)
-    module = torch.random if device.type == "cpu" else device_module(device.type)
-    if module and hasattr(module, "get_rng_state") and hasattr(module, "set_rng_state"):
-        # Without the device, which is the current one, because some modules take none.
-        return lambda: functools.partial(module.set_rng_state, module.get_rng_state())
+    if device.type == "cpu":
+        return lambda: functools.partial(torch.set_rng_state, torch.get_rng_state())
+    get, put = for_device(device, "get_rng_state"), for_device(device, "set_rng_state")
+    if get and put:
+        return lambda: functools.partial(put, get())
     return None
 
 

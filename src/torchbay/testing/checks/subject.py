@@ -8,6 +8,7 @@ from typing import TypeVar
 import attrs
 import torch
 
+from torchbay.accelerators.device_modules import synchronize
 from torchbay.core.registry import Registry
 from torchbay.engine.engine import Engine
 from torchbay.engine.plan import torch_devices
@@ -87,6 +88,7 @@ class Subject:
         """What waits for a device's queue, within a run of that instance."""
 
         def read_back(device: torch.device) -> None:
+            synchronize(device)
             torch.ones(1).to(device).cpu()
 
         return backend.hooks.synchronize or read_back
