@@ -81,6 +81,7 @@ class Light:
     def auto_device_count(self): return 3
     def is_available(self): return True
 
+torchbay.registry.register("npu", torchbay.VendorDevice, kind="npu")
 assert [torchbay.registry[name].description for name in torchbay.registry]
 assert torchbay.resolve("light").parallel_devices == ["foo"] * 3
 print(*sys.modules)

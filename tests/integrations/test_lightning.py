@@ -67,6 +67,17 @@ def test_what_a_backend_cannot_do_is_refused():
         fabric_kwargs(Limited(), precision="bf16-mixed")
 
 
+def test_lightning_knows_that_its_gpu_is_in_use(monkeypatch, recwarn):
+    import lightning
+
+    from torchbay.integrations.lightning import trainer_kwargs
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    for name, is_unused in (("cuda", False), ("cpu", True)):
+        lightning.Trainer(**trainer_kwargs(name), logger=False)
+        assert any("not used" in str(each.message) for each in recwarn) == is_unused
+
+
 def test_lightnings_own_accelerator_trains_here():
     from lightning.pytorch.accelerators import CPUAccelerator
 

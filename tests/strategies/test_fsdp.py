@@ -89,6 +89,24 @@ def decaying(parameters):
 NESTED = FSDP(wrap=lambda module: isinstance(module, Block | nn.LayerNorm))
 
 
+class PackingLSTM(nn.LSTM):
+    """As with cuDNN, each weight becomes a view of one new buffer."""
+
+    @torch.no_grad()
+    def flatten_parameters(self):
+        weights = list(self.parameters())
+        if all(type(each) is nn.Parameter for each in weights):
+            packed = nn.utils.parameters_to_vector(weights).split([w.numel() for w in weights])
+            for weight, part in zip(weights, packed, strict=True):
+                weight.set_(part.view(weight.shape))
+
+
+@program(SAME_AS_ONE, "fsdp")
+def recurrent_weights_that_would_be_packed(worker):
+    model, optimizer = worker.prepare(PackingLSTM(4, 4), sgd)
+    return train(worker, model, optimizer, lambda batch: model(batch[None])[0].square().mean())
+
+
 @program(SAME_AS_ONE, "fsdp", FSDP(wrap={Block}, replicas=2), FSDP(wrap=()), NESTED)
 def branches_inside_blocks(worker):
     model, optimizer = worker.prepare(Net(), decaying)

@@ -94,7 +94,7 @@ def trainer(trait):
     assert differ(noisy(seed=1), unbroken)
 
     if trait == "partial_autocast":
-        assert "would do nothing" in refusal(noisy, precision="bf16-mixed")
+        assert "would not be used" in refusal(noisy, precision="bf16-mixed")
     else:
         assert differ(noisy(precision="bf16-mixed"), unbroken)
 

@@ -102,7 +102,8 @@ def device_count(kind: str) -> int:
 def select(device: torch.device) -> None:
     """Make `device` the current one of its kind."""
     # Not torch.accelerator.set_device_index, which silently does nothing on some vendors' devices.
-    if device.index is not None and (set_device := function(device.type, "set_device")):
+    set_device = function(device.type, "set_device")
+    if set_device is not None and device.index is not None:
         set_device(device.index)
 
 
@@ -121,7 +122,7 @@ def synchronize(device: torch.device) -> None:
 def memory_stats(device: torch.device) -> dict[str, float]:
     """Those of the usual memory figures that the module has, or else ``torch.accelerator``."""
     readers = {name: for_device(device, own) for name, (own, _) in _MEMORY_FIGURES.items()}
-    general = {}
+    general: dict[str, float] = {}
     if not all(readers.values()) and accelerator_kind() == device.type:
         with contextlib.suppress(RuntimeError):  # The device has no allocator of torch's kind.
             general = torch.accelerator.memory_stats(device)

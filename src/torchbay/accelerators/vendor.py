@@ -84,5 +84,5 @@ def provider_of(kind: str) -> str | None:
     for each in ("is_available", "device_count", "set_device", "manual_seed_all"):
         name = getattr(function(kind, each), "__module__", None)
         if name in sys.modules and name != "__main__":
-            return name
+            return str(name)
     return None

@@ -15,7 +15,8 @@ from torchbay.distributed.collectives import Collectives
 from torchbay.errors import CheckpointError
 
 _LOCK_NAME = ".torchbay.lock"
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL)
+#: An error without a number comes from Python, and so says nothing of the folder.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL, None)
 
 
 @contextlib.contextmanager

@@ -52,7 +52,7 @@ class HostGroup(dist.ProcessGroup):
     """torch calls these methods by their names."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, limit: datetime.timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]  # the form to subclass
+        super().__init__(rank, size)  # type: ignore[call-arg]  # the form to subclass
         self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, limit)
         self._name = ""
 
@@ -72,7 +72,7 @@ class HostGroup(dist.ProcessGroup):
     def barrier(self, *args: Any, **kwargs: Any) -> Any:
         return self._gloo.barrier()
 
-    def allreduce(self, tensors: Any, opts: Any = None, *_: Any) -> Any:  # type: ignore[override]
+    def allreduce(self, tensors: Any, opts: Any = None, *_: Any) -> Any:
         (tensor,) = tensors
         return self._reduce(tensor, opts, tensors, lambda whole: [whole])
 

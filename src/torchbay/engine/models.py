@@ -4,7 +4,7 @@ Those would lack the old ones' ties, hooks and attributes.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torchbay.distributed.dtensors import HOOKS, is_sharded, own_attributes
 from torchbay.errors import ContractError
 
 #: What has replaced each parameter in this run, for the other models that share it.
-successors = WeakTensorKeyDictionary()
+successors: MutableMapping[Tensor, Tensor] = WeakTensorKeyDictionary()
 
 
 def require_module(model: object) -> None:

@@ -86,7 +86,7 @@ def require_on_device(backend: Backend, device: torch.device, name: str) -> None
     require_autocast(device.type, name)
     if name != FULL and (found := _type_of_linear(device, name)) != DTYPES[name]:
         raise IdleAutocastError(
-            f"precision={name!r} would do nothing: under autocast a linear layer gave {found} on "
+            f"precision={name!r} would not be used: under autocast a linear layer gave {found} on "
             f"{device.type} devices. Use {FULL!r}."
         )
 
