@@ -124,7 +124,6 @@ def test_bad_options_are_refused_at_once(options, said):
     ("options", "said"),
     [
         ({"precision": "bf16"}, "needs autocast"),
-        ({"devices": 2}, "distributed_backend"),
         ({"devices": 2, "strategy": "fsdp"}, "needs streams"),
     ],
 )

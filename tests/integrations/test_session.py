@@ -105,10 +105,10 @@ def test_a_model_keeps_its_parameters_on_a_device_where_torch_would_replace_them
     assert nn.Module.to is plain_to
 
 
-@pytest.mark.parametrize("name", ["accelerate", "deepspeed", "transformers"])
+@pytest.mark.parametrize("name", ["accelerate", "deepspeed.bridge", "transformers"])
 def test_a_missing_framework_names_its_extra(name):
     with (
         mock.patch("torchbay.integrations.bridge.is_installed", return_value=False),
-        pytest.raises(ModuleNotFoundError, match=f"torchbay's '{name}' extra"),
+        pytest.raises(ModuleNotFoundError, match=f"torchbay's '{name.partition('.')[0]}' extra"),
     ):
         importlib.import_module(f"torchbay.integrations.{name}")

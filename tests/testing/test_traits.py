@@ -156,7 +156,7 @@ def two_devices(trait):
         model.unused = nn.Parameter(torch.ones(1))
         model.unused.decay = 1.0  # Zeros for a gradient would shrink it.
         options = {"sync_batchnorm": True, "progress": False}
-        return fit(model, loader(22, batch), optimizer=decayed, **options, **where)[0]
+        return fit(model, loader(22, batch), loader(5, 2), optimizer=decayed, **options, **where)[0]
 
     assert_same(trained(4, accelerator=PlainClass(), devices=2), trained(8), 1e-5)
 

@@ -69,6 +69,9 @@ class HostGroup(dist.ProcessGroup):
     def _get_backend(self, device: torch.device) -> Any:
         return self._gloo  # For `init_process_group(device_id=...)`.
 
+    def _get_sequence_number_for_group(self) -> Any:
+        return self._gloo._get_sequence_number_for_group()  # noqa: SLF001 - how torch counts calls
+
     def barrier(self, *args: Any, **kwargs: Any) -> Any:
         return self._gloo.barrier()
 

@@ -22,7 +22,7 @@ from torchbay.strategies.choice import supported_strategies
 from torchbay.testing.checks.outcomes import Fault, FaultsError, Observations
 from torchbay.testing.checks.tracker import Tracker, TrackingMode
 from torchbay.testing.comparison import ComparingMode, Comparison
-from torchbay.testing.comparison.dispatch import Operator, is_on
+from torchbay.testing.comparison.dispatch import Operator, is_on, tensor_class
 
 R = TypeVar("R")
 
@@ -105,6 +105,9 @@ class Subject:
 
         def tracked(worker: Worker) -> R:
             self.seen.device_type = worker.device.type
+            # Inside a dispatch mode, a device that works through a function mode cannot answer.
+            with contextlib.suppress(RuntimeError):
+                tensor_class(worker.device)
             with self.tracking() if is_tracked else contextlib.nullcontext():
                 return job(worker)
 
