@@ -41,7 +41,7 @@ def test_random_state_that_the_module_lacks_is_saved_or_refused(runs):
     assert runs[1][0]["draws"][0] == runs[1][0]["draws"][1]
     (found,) = runs[1]
     assert torch.equal(found["hooked state"], torch.tensor([7]))
-    assert "cannot save the random state" in found["unreachable generator"]
+    assert "has another" in found["unreachable generator"]
 
 
 def test_two_processes(runs):
