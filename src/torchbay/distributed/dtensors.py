@@ -37,6 +37,14 @@ def own_attributes(tensor: torch.Tensor) -> dict[str, object]:
     return {name: value for name, value in vars(tensor).items() if name not in inherent}
 
 
+def dress(parameter: torch.Tensor, attributes: dict[str, object], hooked: torch.Tensor) -> None:
+    """Give a parameter those attributes, and the hooks of `hooked`, whose handles still work."""
+    vars(parameter).update(attributes)
+    for name in HOOKS:
+        if hooks := getattr(hooked, name):
+            setattr(parameter, name, hooks)
+
+
 def is_sharded(value: object) -> TypeGuard[DTensor]:
     # The module is slow to import, and nothing is sharded before somebody has imported it.
     module = sys.modules.get("torch.distributed.tensor")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchbay.distributed.dtensors import is_sharded
-from torchbay.engine.models import keeping_parameters
+from torchbay.engine.models import keeping_parameters, named_tensors
 from torchbay.errors import MisconfigurationException
 
 # What an unset tensor holds in each byte, where its type has no NaN.
@@ -15,7 +15,7 @@ _UNSET_BYTE = 0xA5
 
 
 def meta_names(model: nn.Module) -> list[str]:
-    return [name for name, each in _named_tensors(model) if each.is_meta]
+    return [name for name, each in named_tensors(model).items() if each.is_meta]
 
 
 @torch.no_grad()
@@ -38,7 +38,7 @@ class UnsetTensors:
     """Refuses the first use of a model in which a tensor has no values yet."""
 
     def __init__(self, model: nn.Module, names: list[str], cleanups: contextlib.ExitStack) -> None:
-        self._model, self._names = model, self._still_unset(model, names)
+        self._model, self._names = model, _still_unset(model, names)
         # Nothing could fill these later, so there is no reason to wait.
         if orphans := sorted(set(self._names) - _state_names(model)):
             raise MisconfigurationException(
@@ -60,7 +60,7 @@ class UnsetTensors:
     def check(self) -> None:
         if not self._names:
             return
-        if names := self._still_unset(self._model, self._names):
+        if names := _still_unset(self._model, self._names):
             raise MisconfigurationException(
                 f"{len(names)} tensor(s) of the {type(self._model).__name__}, such as "
                 f"{names[:3]}, were built on the meta device and have no values. Set them in "
@@ -69,10 +69,10 @@ class UnsetTensors:
         self._names = []
         self._hooks.close()
 
-    @staticmethod
-    def _still_unset(model: nn.Module, names: list[str]) -> list[str]:
-        tensors = dict(_named_tensors(model))
-        return [name for name in names if name in tensors and _is_unset(_local(tensors[name]))]
+
+def _still_unset(model: nn.Module, names: list[str]) -> list[str]:
+    tensors = named_tensors(model)
+    return [name for name in names if name in tensors and _is_unset(_local(tensors[name]))]
 
 
 def _meta_attributes(model: nn.Module) -> Iterator[str]:
@@ -104,11 +104,6 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
 
 
-def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    yield from model.named_parameters()
-    yield from model.named_buffers()
-
-
 def _state_names(model: nn.Module) -> set[str]:
     """As the keys of ``state_dict``, which may make collectives or rename them."""
     transient = {
@@ -116,4 +111,4 @@ def _state_names(model: nn.Module) -> set[str]:
         for path, module in model.named_modules()
         for name in module._non_persistent_buffers_set  # noqa: SLF001
     }
-    return {name for name, _ in _named_tensors(model)} - transient
+    return named_tensors(model).keys() - transient

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from torchbay.distributed.dtensors import HOOKS, is_sharded, own_attributes
+from torchbay.distributed.dtensors import dress, is_sharded, own_attributes
 from torchbay.errors import ContractError
 
 #: What has replaced each parameter in this run, for the other models that share it.
@@ -50,16 +50,12 @@ def keeping_parameters(model: nn.Module) -> Iterator[None]:
                 successors[old] = new
 
 
-def dress(parameter: Tensor, attributes: dict[str, object], hooked: Tensor) -> None:
-    """Give a parameter those attributes, and the hooks of `hooked`, whose handles still work."""
-    vars(parameter).update(attributes)
-    for name in HOOKS:
-        if hooks := getattr(hooked, name):
-            setattr(parameter, name, hooks)
-
-
 def tensor_slots(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
     for module in model.modules():
         for members in (module.named_parameters, module.named_buffers):
             for name, tensor in members(recurse=False, remove_duplicate=False):
                 yield module, name, tensor
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())

@@ -12,7 +12,7 @@ from torchbay.distributed.groups import Group, is_dense
 from torchbay.distributed.serialization import pack, unpack
 from torchbay.engine.checking import require_no_renormalizing
 from torchbay.engine.meta_models import materialize, meta_names
-from torchbay.engine.models import keeping_parameters, move_model
+from torchbay.engine.models import keeping_parameters, move_model, named_tensors
 from torchbay.engine.whole_weights import WholeWeights
 from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.strategies.protocols import SupportsPrepareInParts
@@ -39,15 +39,13 @@ class Placer:
             require_no_renormalizing(model)
         if sharder:
             sharder.prepare_in_parts(model, self._place_part)
-        if not names:
-            if not sharder:
-                self._place_part(model)
-            return []
-        materialize(model, self._device)
+        if names:
+            materialize(model, self._device)
         if initialize:
             with torch.no_grad(), WholeWeights(self._group):
                 initialize(model)
-        self._place_part(model)  # `initialize` may have made buffers on the host.
+        if names or not sharder:
+            self._place_part(model)  # `initialize` may have made buffers on the host.
         return names
 
     def _place_part(self, part: nn.Module) -> None:
@@ -57,8 +55,7 @@ class Placer:
                 part._apply(lambda each: each if each.is_meta else each.to(self._device))  # type: ignore[no-untyped-call]  # noqa: SLF001
         else:
             move_model(part, self._device)
-        tensors = [*part.parameters(), *part.buffers()]
-        whole = [each for each in tensors if not (each.is_meta or is_sharded(each))]
+        whole = [t for t in named_tensors(part).values() if not (t.is_meta or is_sharded(t))]
         start_equal(part, whole, self._group, self._device)
 
 
@@ -88,7 +85,7 @@ def start_equal(
             f"The {name} has lazy parameters, which cannot be copied to other ranks. Call it once "
             "on a batch first."
         )
-    names = {each: name for name, each in (*model.named_parameters(), *model.named_buffers())}
+    names = {each: name for name, each in named_tensors(model).items()}
     layout = repr([(names.get(t), t.shape, t.dtype, t.requires_grad, is_dense(t)) for t in tensors])
     for rank, theirs in enumerate(group.gather(layout.encode())):
         if theirs != layout.encode():

@@ -6,7 +6,6 @@ import numbers
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Protocol, runtime_checkable
 
 import torch
 from torch.amp.grad_scaler import GradScaler
@@ -22,11 +21,6 @@ _SHORT_NAMES = {"32": FULL, "bf16": "bf16-mixed", "16": "16-mixed"}
 
 class IdleAutocastError(MisconfigurationException):
     """Autocast can be switched on, but leaves the commonest layer in full precision."""
-
-
-@runtime_checkable
-class _ExplainsPrecisions(Protocol):
-    def why_unsupported(self, precision: str, /) -> str: ...
 
 
 def precision_name(value: object) -> str:
@@ -47,8 +41,8 @@ def require_claim(backend: Backend, name: str) -> None:
         return
     claimed = backend.ask("supported_precisions", backend.hooks.supported_precisions)
     if name not in claimed:
-        own: object = backend.accelerator
-        why = f": {own.why_unsupported(name)}" if isinstance(own, _ExplainsPrecisions) else ""
+        explain = getattr(backend.accelerator, "why_unsupported", None)
+        why = f": {explain(name)}" if explain else ""
         raise MisconfigurationException(
             f"precision={name!r} is not supported by the backend {backend.name!r}{why}. "
             f"Use one of: {', '.join(claimed)}."
@@ -82,19 +76,18 @@ def require_before_set_up(backend: Backend, kind: str, name: str) -> None:
 
 def require_on_device(backend: Backend, device: torch.device, name: str) -> None:
     """Now the backend can ask this very device, and the device can show what its autocast does."""
+    if name == FULL:
+        return
     require_claim(backend, name)
     require_autocast(device.type, name)
-    if name != FULL and (found := _type_of_linear(device, name)) != DTYPES[name]:
+    weight = torch.ones(8, 8, dtype=torch.float32, device="cpu").to(device)
+    with torch.autocast(device.type, DTYPES[name]):
+        found = torch.nn.functional.linear(weight, weight, weight[0]).dtype
+    if found != DTYPES[name]:
         raise IdleAutocastError(
             f"precision={name!r} would not be used: under autocast a linear layer gave {found} on "
             f"{device.type} devices. Use {FULL!r}."
         )
-
-
-def _type_of_linear(device: torch.device, name: str) -> torch.dtype:
-    weight = torch.ones(8, 8, dtype=torch.float32, device="cpu").to(device)
-    with torch.autocast(device.type, DTYPES[name]):
-        return torch.nn.functional.linear(weight, weight, weight[0]).dtype
 
 
 def autocaster(kind: str, name: str) -> Callable[[], AbstractContextManager[object]]:

@@ -93,7 +93,8 @@ class Stepper:
                 "With precision='16-mixed', worker.step unscales the gradients, but no loss has "
                 "been scaled. Call worker.backward(loss) in place of loss.backward()."
             )
-        step = self._begin_step(OptimizerStep(optimizer, self._models.owners(optimizer, held)))
+        step = OptimizerStep(optimizer, self._models.owners(optimizer, held))
+        self._runtime.before_step(step)
         self._direct.is_paused = True
         try:
             if self._own_step:
@@ -128,10 +129,7 @@ class Stepper:
                 "With precision='16-mixed', worker.backward scales the gradients up, and "
                 "optimizer.step() would not scale them down. Call worker.step(optimizer)."
             )
-        return self._begin_step(OptimizerStep(optimizer, owners))
-
-    def _begin_step(self, step: OptimizerStep) -> OptimizerStep:
-        self._runtime.before_step(step)
+        self._runtime.before_step(step := OptimizerStep(optimizer, owners))
         return step
 
 

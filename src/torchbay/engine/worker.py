@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, overload
 
 import torch
@@ -197,11 +197,9 @@ class Worker(Collectives):
         """The backend's statistics for this device, or else torch's. The dict may be empty."""
         return self._own.stats()
 
-    @contextlib.contextmanager
-    def fork_random(self) -> Iterator[None]:
+    def fork_random(self) -> contextlib.AbstractContextManager[None]:
         """A context that restores the random state on exit."""
-        with self._randomness.forked():
-            yield
+        return self._randomness.forked()
 
     # Any, here and in `load`: a state holds whatever its owner put there.
     def state_dict(self, owner: Stateful) -> dict[str, Any]:

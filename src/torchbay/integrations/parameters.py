@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchbay.distributed.dtensors import own_attributes
-from torchbay.engine.models import dress, keeping_parameters, successors, tensor_slots
+from torchbay.distributed.dtensors import dress, own_attributes
+from torchbay.engine.models import keeping_parameters, successors, tensor_slots
 from torchbay.errors import MisconfigurationException
 
 
