@@ -7,29 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from torchbay.distributed.dtensors import is_sharded
+from torchbay.engine.models import keeping_parameters, named_tensors
 from torchbay.errors import MisconfigurationException
-from torchbay.strategies.autograd_graph import trainable
 
 # What an unset tensor holds in each byte, where its type has no NaN.
 _UNSET_BYTE = 0xA5
 
 
 def meta_names(model: nn.Module) -> list[str]:
-    return [name for name, each in _named_tensors(model) if each.is_meta]
+    return [name for name, each in named_tensors(model).items() if each.is_meta]
 
 
 @torch.no_grad()
 def materialize(model: nn.Module, device: torch.device) -> None:
     """As ``to_empty``, but ties, hooks, attributes and the tensors that have values survive."""
-    owners = [
-        (module, name, id(each))
-        for module in model.modules()
-        for members in (module.named_parameters, module.named_buffers)
-        for name, each in members(recurse=False, remove_duplicate=False)
-    ]
-
-    # torch replaces these. A sharded parameter stays the same object.
-    before = {id(each): each for each in model.parameters() if not is_sharded(each)}
 
     def allocate(tensor: Tensor) -> Tensor:
         if not tensor.is_meta:
@@ -39,31 +30,15 @@ def materialize(model: nn.Module, device: torch.device) -> None:
         own.fill_(torch.nan) if own.is_floating_point() else _bytes(own).fill_(_UNSET_BYTE)
         return empty
 
-    model._apply(allocate)  # type: ignore[no-untyped-call]  # noqa: SLF001
-    first: dict[int, Tensor] = {}
-    for module, name, tie in owners:
-        if first.setdefault(tie, getattr(module, name)) is not getattr(module, name):
-            setattr(module, name, first[tie])
-    for tie, old in before.items():
-        if (new := first[tie]) is not old and isinstance(new, nn.Parameter):
-            _carry_over(old, new)
-
-
-def _carry_over(old: nn.Parameter, new: nn.Parameter) -> None:
-    vars(new).update(vars(old))  # Such as a mark that exempts it from weight decay.
-    for hook in (old._backward_hooks or {}).values():  # noqa: SLF001
-        with trainable([new]):
-            new.register_hook(hook)  # type: ignore[no-untyped-call]
-    for hook in (old._post_accumulate_grad_hooks or {}).values():  # noqa: SLF001
-        with trainable([new]):
-            new.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+    with keeping_parameters(model):
+        model._apply(allocate)  # type: ignore[no-untyped-call]  # noqa: SLF001
 
 
 class UnsetTensors:
     """Refuses the first use of a model in which a tensor has no values yet."""
 
     def __init__(self, model: nn.Module, names: list[str], cleanups: contextlib.ExitStack) -> None:
-        self._model, self._names = model, self._still_unset(model, names)
+        self._model, self._names = model, _still_unset(model, names)
         # Nothing could fill these later, so there is no reason to wait.
         if orphans := sorted(set(self._names) - _state_names(model)):
             raise MisconfigurationException(
@@ -85,7 +60,7 @@ class UnsetTensors:
     def check(self) -> None:
         if not self._names:
             return
-        if names := self._still_unset(self._model, self._names):
+        if names := _still_unset(self._model, self._names):
             raise MisconfigurationException(
                 f"{len(names)} tensor(s) of the {type(self._model).__name__}, such as "
                 f"{names[:3]}, were built on the meta device and have no values. Set them in "
@@ -94,10 +69,10 @@ class UnsetTensors:
         self._names = []
         self._hooks.close()
 
-    @staticmethod
-    def _still_unset(model: nn.Module, names: list[str]) -> list[str]:
-        tensors = dict(_named_tensors(model))
-        return [name for name in names if name in tensors and _is_unset(_local(tensors[name]))]
+
+def _still_unset(model: nn.Module, names: list[str]) -> list[str]:
+    tensors = named_tensors(model)
+    return [name for name in names if name in tensors and _is_unset(_local(tensors[name]))]
 
 
 def _meta_attributes(model: nn.Module) -> Iterator[str]:
@@ -129,11 +104,6 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
 
 
-def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    yield from model.named_parameters()
-    yield from model.named_buffers()
-
-
 def _state_names(model: nn.Module) -> set[str]:
     """As the keys of ``state_dict``, which may make collectives or rename them."""
     transient = {
@@ -141,4 +111,4 @@ def _state_names(model: nn.Module) -> set[str]:
         for path, module in model.named_modules()
         for name in module._non_persistent_buffers_set  # noqa: SLF001
     }
-    return {name for name, _ in _named_tensors(model)} - transient
+    return named_tensors(model).keys() - transient

@@ -4,9 +4,8 @@ import contextlib
 import functools
 import numbers
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Protocol, runtime_checkable
 
 import torch
 from torch.amp.grad_scaler import GradScaler
@@ -20,9 +19,8 @@ DTYPES = {FULL: torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.f
 _SHORT_NAMES = {"32": FULL, "bf16": "bf16-mixed", "16": "16-mixed"}
 
 
-@runtime_checkable
-class _ExplainsPrecisions(Protocol):
-    def why_unsupported(self, precision: str, /) -> str: ...
+class IdleAutocastError(MisconfigurationException):
+    """Autocast can be switched on, but leaves the commonest layer in full precision."""
 
 
 def precision_name(value: object) -> str:
@@ -43,8 +41,8 @@ def require_claim(backend: Backend, name: str) -> None:
         return
     claimed = backend.ask("supported_precisions", backend.hooks.supported_precisions)
     if name not in claimed:
-        own: object = backend.accelerator
-        why = f": {own.why_unsupported(name)}" if isinstance(own, _ExplainsPrecisions) else ""
+        explain = getattr(backend.accelerator, "why_unsupported", None)
+        why = f": {explain(name)}" if explain else ""
         raise MisconfigurationException(
             f"precision={name!r} is not supported by the backend {backend.name!r}{why}. "
             f"Use one of: {', '.join(claimed)}."
@@ -70,6 +68,28 @@ def require_autocast(kind: str, name: str) -> None:
         raise MisconfigurationException(problem)
 
 
+def require_before_set_up(backend: Backend, kind: str, name: str) -> None:
+    # A backend with claims has been asked, and its device may not exist before set-up.
+    if backend.hooks.supported_precisions is None:
+        require_autocast(kind, name)
+
+
+def require_on_device(backend: Backend, device: torch.device, name: str) -> None:
+    """Now the backend can ask this very device, and the device can show what its autocast does."""
+    if name == FULL:
+        return
+    require_claim(backend, name)
+    require_autocast(device.type, name)
+    weight = torch.ones(8, 8, dtype=torch.float32, device="cpu").to(device)
+    with torch.autocast(device.type, DTYPES[name]):
+        found = torch.nn.functional.linear(weight, weight, weight[0]).dtype
+    if found != DTYPES[name]:
+        raise IdleAutocastError(
+            f"precision={name!r} would not be used: under autocast a linear layer gave {found} on "
+            f"{device.type} devices. Use {FULL!r}."
+        )
+
+
 def autocaster(kind: str, name: str) -> Callable[[], AbstractContextManager[object]]:
     if name == FULL:
         nothing = contextlib.nullcontext()  # Even a disabled autocast slows a small step by 5%.
@@ -90,11 +110,13 @@ class LossScaler:
         return self._scaler.scale(loss)
 
     def unscale(self, optimizer: torch.optim.Optimizer) -> None:
-        self._scaler.unscale_(optimizer)
+        with _explaining_narrow_weights():
+            self._scaler.unscale_(optimizer)
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         """Step, unless a gradient has overflowed."""
-        self._scaler.step(optimizer)
+        with _explaining_narrow_weights():
+            self._scaler.step(optimizer)
         self._stepped.add(optimizer)
 
     def state_dict(self) -> dict[str, object]:
@@ -109,3 +131,16 @@ class LossScaler:
         if self._stepped:
             self._scaler.update()
             self._stepped.clear()
+
+
+@contextlib.contextmanager
+def _explaining_narrow_weights() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if not any(sign in str(error) for sign in ("for 'BFloat16'", "unscale FP16")):
+            raise
+        raise MisconfigurationException(
+            "precision='16-mixed' scales the loss, but this device cannot unscale the gradients of "
+            "bfloat16 or float16 weights. Call model.float() first, or use 'bf16-mixed'."
+        ) from error

@@ -8,6 +8,7 @@ from typing import TypeVar
 import attrs
 import torch
 
+from torchbay.accelerators.device_modules import synchronize
 from torchbay.core.registry import Registry
 from torchbay.engine.engine import Engine
 from torchbay.engine.plan import torch_devices
@@ -21,7 +22,7 @@ from torchbay.strategies.choice import supported_strategies
 from torchbay.testing.checks.outcomes import Fault, FaultsError, Observations
 from torchbay.testing.checks.tracker import Tracker, TrackingMode
 from torchbay.testing.comparison import ComparingMode, Comparison
-from torchbay.testing.comparison.dispatch import Operator, is_on
+from torchbay.testing.comparison.dispatch import Operator, is_on, tensor_class
 
 R = TypeVar("R")
 
@@ -87,6 +88,7 @@ class Subject:
         """What waits for a device's queue, within a run of that instance."""
 
         def read_back(device: torch.device) -> None:
+            synchronize(device)
             torch.ones(1).to(device).cpu()
 
         return backend.hooks.synchronize or read_back
@@ -103,6 +105,9 @@ class Subject:
 
         def tracked(worker: Worker) -> R:
             self.seen.device_type = worker.device.type
+            # Inside a dispatch mode, a device that works through a function mode cannot answer.
+            with contextlib.suppress(RuntimeError):
+                tensor_class(worker.device)
             with self.tracking() if is_tracked else contextlib.nullcontext():
                 return job(worker)
 
