@@ -6,7 +6,6 @@ from types import ModuleType
 
 import torch
 
-from torchbay.accelerators.device_modules import memory_stats
 from torchbay.accelerators.probing import existing_indices
 from torchbay.protocols import Devices
 
@@ -50,9 +49,6 @@ class Sim:
         if self._before:
             _load().restore(self._before)
             self._before = None
-
-    def get_device_stats(self, device: torch.device) -> dict[str, float]:
-        return memory_stats(device)
 
 
 def is_loaded() -> bool:

@@ -16,13 +16,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torchbay.accelerators.device_modules import select
 from torchbay.cli.run.findings import Findings, Operators
 from torchbay.cli.run.job import Job
 from torchbay.core.messages import short_repr
 from torchbay.core.spec import Spec
 from torchbay.errors import MisconfigurationException
 from torchbay.selection.backend import Backend
+from torchbay.selection.device import set_up
 from torchbay.selection.grammar import parse_request
 from torchbay.selection.placement import Meaning, Placement, auto_meaning
 
@@ -62,10 +62,7 @@ def run_here(job: Job, placement: Placement, device: torch.device) -> Findings:
     hooks = Backend(placement.name, placement.accelerator).hooks
     steps, mode = _Steps(job.steps), None
     _set_import_path(job)
-    with contextlib.ExitStack() as cleanups:
-        if hooks.teardown:
-            cleanups.callback(hooks.teardown)
-        (hooks.setup_environment or select)(device)
+    with set_up(hooks, device) as own:
         with contextlib.ExitStack() as around:
             around.enter_context(auto_meaning(_meaning(job, placement)))
             # Only on demand, because a compiled optimizer would have to trace the hooks.
@@ -76,8 +73,8 @@ def run_here(job: Job, placement: Placement, device: torch.device) -> Findings:
 
                 around.enter_context(mode := ComparingMode(job.tolerance))
             status = _execute(job)
-        if hooks.synchronize and not status:
-            hooks.synchronize(device)
+        if not status:
+            own.synchronize()
     operators = None
     if mode is not None:
         operators = Operators.of(mode.comparison, was_used=device.type in mode.device_types)

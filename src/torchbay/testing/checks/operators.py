@@ -51,7 +51,7 @@ def check(name: str, subject: Subject) -> str:
 def _compare(name: str, subject: Subject) -> int:
     """How many samples there were."""
     # First, because autograd learns of no device after a process's first backward pass.
-    second = subject.run(subject.second_device, is_tracked=False)
+    second = None if subject.is_quick else subject.run(subject.second_device, is_tracked=False)
     # The CPU's results are made and read outside the run, beyond the reach of the backend's hooks.
     runs = _run_all(_samples(name, subject, has_second=second is not None), subject, second)
     subject.tracker.step("")

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from torchbay.core.messages import package_of
+
 # Any: each operator has types of its own.
 Operator: TypeAlias = "OpOverload[..., Any]"
 
@@ -96,7 +98,8 @@ def has_wrapper(types: Iterable[type[Tensor]], device: torch.device | None) -> b
 
 def _is_native(subclass: type[Tensor], device: torch.device) -> bool:
     own = tensor_class(device)
-    return own is not Tensor and issubclass(subclass, own)
+    is_related = issubclass(subclass, own) or package_of(subclass) == package_of(own)
+    return own is not Tensor and is_related
 
 
 def written(
