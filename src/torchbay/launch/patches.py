@@ -79,7 +79,7 @@ class Patches:
             raise not_sent(
                 f"The other ranks would run without {first_names(missing, most=10)}, which cannot "
                 "be sent to another process",
-                "Set these up in a module that the script imports, or in the worker for its duration",
+                "Set these up in an imported module, or inside the worker until it returns",
             )
 
 
