@@ -65,8 +65,8 @@ def observe(worker, backend, folder):
         seen["main went first"] = (folder / "made").exists()
 
     own = [torch.tensor([rank, number]) for number in range([5, 3, 0][rank])]
-    seen["list"] = counted(worker, own)
-    seen["stream"] = counted(worker, iter(own))
+    seen["list"] = counted(worker, own, shard=False)
+    seen["stream"] = counted(worker, iter(own), shard=False)
     seen["later draw"] = torch.rand(1).item()
     sampler = DistributedSampler(range(7), shuffle=True)
     seen["sampler"] = counted(worker, DataLoader(range(7), 2, sampler=sampler))
