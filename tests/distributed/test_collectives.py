@@ -94,9 +94,10 @@ def seen(tmp_path_factory):
     return {key: [each[key] for each in by_rank] for key in by_rank[0]}
 
 
-def test_results_come_by_rank_from_processes_of_their_own(seen):
+def test_results_come_by_rank_and_the_caller_is_rank_0(seen):
     assert [each[:4] for each in seen["place"]] == [(r, r, RANKS, r == 0) for r in range(RANKS)]
-    assert len({os.getpid(), *(each[4] for each in seen["place"])}) == RANKS + 1
+    assert len({each[4] for each in seen["place"]}) == RANKS
+    assert seen["place"][0][4] == os.getpid()
 
 
 def test_setup_environment_runs_before_the_group_is_made(seen):
