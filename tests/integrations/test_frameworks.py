@@ -36,6 +36,7 @@ def in_one_process(folder):
     from torchbay.core.signatures import signature_of
     from torchbay.integrations.accelerate import state as accelerate_state
     from torchbay.integrations.deepspeed import adapter as deepspeed_adapter
+    from torchbay.integrations.session import Session
 
     bridges = [importlib.import_module(f"torchbay.integrations.{name}") for name in FRAMEWORKS]
     public = {name: getattr(bridge, name) for bridge in bridges for name in bridge.__all__}
@@ -59,7 +60,9 @@ def in_one_process(folder):
     # There is no GPU here, so these only show which path is chosen.
     def is_native(device, local_rank, size):
         group = mock.Mock(local_rank=local_rank, size=size)
-        return accelerate_state.is_native(mock.Mock(device=torch.device(device), group=group))
+        session = mock.Mock(device=torch.device(device), group=group)
+        session.is_indexed_by_rank = Session.is_indexed_by_rank.fget(session)
+        return accelerate_state.is_native(session)
 
     cases = [("cuda:1", 0, 1), ("cuda:1", 1, 2), ("cuda:3", 1, 2), ("meta", 0, 1)]
     found["native"] = [is_native(*case) for case in cases]

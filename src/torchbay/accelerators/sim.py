@@ -6,6 +6,7 @@ from types import ModuleType
 
 import torch
 
+from torchbay.accelerators.device_modules import memory_stats
 from torchbay.accelerators.probing import existing_indices
 from torchbay.protocols import Devices
 
@@ -49,6 +50,9 @@ class Sim:
         if self._before:
             _load().restore(self._before)
             self._before = None
+
+    def get_device_stats(self, device: torch.device) -> dict[str, float]:
+        return memory_stats(device)
 
 
 def is_loaded() -> bool:
