@@ -36,7 +36,6 @@ def in_one_process(folder):
     from torchbay.core.signatures import signature_of
     from torchbay.integrations.accelerate import state as accelerate_state
     from torchbay.integrations.deepspeed import adapter as deepspeed_adapter
-    from torchbay.integrations.session import Session
 
     bridges = [importlib.import_module(f"torchbay.integrations.{name}") for name in FRAMEWORKS]
     public = {name: getattr(bridge, name) for bridge in bridges for name in bridge.__all__}
@@ -58,13 +57,11 @@ def in_one_process(folder):
         found["deepspeed"] = refusal(public["set_accelerator"], "cpu")
 
     # There is no GPU here, so these only show which path is chosen.
-    def is_native(device, local_rank, size):
-        group = mock.Mock(local_rank=local_rank, size=size)
-        session = mock.Mock(device=torch.device(device), group=group)
-        session.is_indexed_by_rank = Session.is_indexed_by_rank.fget(session)
+    def is_native(device, is_indexed_by_rank):
+        session = mock.Mock(device=torch.device(device), is_indexed_by_rank=is_indexed_by_rank)
         return accelerate_state.is_native(session)
 
-    cases = [("cuda:1", 0, 1), ("cuda:1", 1, 2), ("cuda:3", 1, 2), ("meta", 0, 1)]
+    cases = [("cuda:1", True), ("cuda:3", False), ("meta", True)]
     found["native"] = [is_native(*case) for case in cases]
     native = CUDA_Accelerator()
     with (
@@ -100,7 +97,7 @@ def test_a_release_that_lacks_something_is_refused_by_name(found):
 
 
 def test_a_device_that_the_framework_knows_takes_its_own_path(found):
-    assert found["native"] == [True, True, False, False]
+    assert found["native"] == [True, False, False]
     assert found["kept"] == (True, "cuda", "cuda:3", "cuda:1", 3)
 
 
