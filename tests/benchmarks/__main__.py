@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import subprocess
 import sys
 
@@ -28,9 +29,12 @@ def print_rows(part):
 
 parser = argparse.ArgumentParser(prog="tox -e bench --", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+parser.add_argument("--rounds", type=int, help="run at most this many rounds of each measure")
 parser.add_argument("--here", choices=PARTS, help=argparse.SUPPRESS)
 options = parser.parse_args()
 
+if options.rounds:
+    os.environ["BENCHMARK_ROUNDS"] = str(options.rounds)
 if options.here:
     print_rows(options.here)
 else:

@@ -1,9 +1,9 @@
 """`torchbay check` of the simulated device, whole and quick, against the time allowed."""
 
-from tests.benchmarks.ratios import ratios, timed
+from tests.benchmarks.ratios import at_most, ratios, timed
 from tests.support.processes import python
 
-ROUNDS = 3
+ROUNDS = at_most(3)
 COMMAND = ("-m", "torchbay", "check", "sim")
 #: The options of each run, and its budget in seconds.
 RUNS = {"Conformance kit": ([], 90), "Quick conformance kit": (["--quick"], 15)}

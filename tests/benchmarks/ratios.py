@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import random
 import statistics
 import time
@@ -21,11 +22,16 @@ class Ratio:
     baseline: str
 
 
+def at_most(rounds):
+    """The rounds to run. The limit is in the environment, so that it reaches every process."""
+    return min(rounds, int(os.environ.get("BENCHMARK_ROUNDS", rounds)))
+
+
 def interleaved(contenders, rounds):
     """Each contender's figure in each round. A first round warms up, and each is shuffled."""
     names, figures = list(contenders), {name: [] for name in contenders}
     shuffler = random.Random(0)
-    for turn in range(rounds + 1):
+    for turn in range(at_most(rounds) + 1):
         for name in shuffler.sample(names, len(names)):
             gc.collect()
             figures[name].append(contenders[name]())

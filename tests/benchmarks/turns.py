@@ -12,6 +12,7 @@ import time
 import greenlet
 
 from tests.benchmarks import problem
+from tests.benchmarks.ratios import at_most
 
 
 def take_turns(runs, steps_in_a_turn, shuffler):
@@ -41,5 +42,5 @@ def in_rounds(one_round, rounds):
     """Each contender's seconds in each round, after a round to warm up."""
     names = one_round()
     gc.freeze()  # As in `interleaved`.
-    found = [one_round() for _ in range(rounds)]
+    found = [one_round() for _ in range(at_most(rounds))]
     return {name: [each[name] for each in found] for name in names}
