@@ -54,7 +54,7 @@ def with_trainer(model, loader, folder, step):
 
     def step_without_hooks(model, batch):
         # Our hooks on every optimizer in the process must not slow the others' turns.
-        hooks = trainer._current.worker._replicas._direct
+        hooks = trainer._current.worker._stepper._direct
         hooks.is_paused = True
         loss = step(model, batch)
         hooks.is_paused = False
