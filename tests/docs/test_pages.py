@@ -50,5 +50,5 @@ def test_ci_runs_the_readmes_test_command():
 
 
 def test_the_readme_links_to_every_page():
-    linked = re.findall(r"\]\((docs/[^)#]*)", PAGES[0].read_text("utf-8"))
+    linked = re.findall(r"\]\((docs/[^)#]*\.md)", PAGES[0].read_text("utf-8"))
     assert {ROOT / each for each in linked} == set(PAGES[1:]) - {ROOT / "docs/index.md"}
