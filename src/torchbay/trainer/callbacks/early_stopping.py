@@ -8,17 +8,16 @@ from torchbay.checkpoint import migrations
 from torchbay.core.options import positive_number, whole_number
 from torchbay.trainer.callbacks.events import Event
 from torchbay.trainer.callbacks.monitor import (
-    BuiltIn,
+    MetricWatcher,
     checked_name,
     goal_of,
     has_same_goal,
-    is_due_in_mid_epoch,
     monitored_value,
     sign_of,
 )
 
 
-class EarlyStopping(BuiltIn):
+class EarlyStopping(MetricWatcher):
     """Stop when `monitor` has not improved by more than `min_delta`, `patience` times in a row.
 
     The metric is checked after each validation, or after each epoch if it is a ``train/…`` metric.
@@ -38,8 +37,6 @@ class EarlyStopping(BuiltIn):
         self._patience = whole_number("patience", patience)
         self._min_delta = 0.0 if min_delta == 0 else positive_number("min_delta", min_delta)
         self._best, self._waited = math.inf, 0
-        #: The step of the latest validation in mid-epoch, which the epoch's end may repeat.
-        self._checked_at = -1
 
     def on_fit_start(self, event: Event) -> None:
         if event.step == 0:
@@ -50,15 +47,6 @@ class EarlyStopping(BuiltIn):
     def forget_scores(self, event: Event) -> None:
         """Start afresh. The Trainer calls this when the validation data has changed."""
         self._best, self._waited, self._checked_at = math.inf, 0, -1
-
-    def on_validation_end(self, event: Event) -> None:
-        if is_due_in_mid_epoch(self.monitor, event.metrics):
-            self._checked_at = event.step
-            self._check(event)
-
-    def on_epoch_end(self, event: Event) -> None:
-        if event.step != self._checked_at:
-            self._check(event)
 
     # Any, in both: this is what a checkpoint holds.
     def state_dict(self) -> dict[str, Any]:

@@ -19,11 +19,10 @@ from torchbay.core.options import whole_number
 from torchbay.errors import CheckpointError, MisconfigurationException
 from torchbay.trainer.callbacks.events import Event
 from torchbay.trainer.callbacks.monitor import (
-    BuiltIn,
+    MetricWatcher,
     checked_name,
     goal_of,
     has_same_goal,
-    is_due_in_mid_epoch,
     monitored_value,
     sign_of,
 )
@@ -40,7 +39,7 @@ class _Kept:
     score: float = attrs.field(converter=float)
 
 
-class KeepCheckpoints(BuiltIn):
+class KeepCheckpoints(MetricWatcher):
     """Keep the `best` checkpoints by `monitor`, and the `last` few, as ``folder/step-N.pt``.
 
     The metric is checked after each validation, or after each epoch if it is a ``train/…`` metric.
@@ -71,8 +70,6 @@ class KeepCheckpoints(BuiltIn):
         self._parents: list[str] = []
         self._is_fork = False
         self._kept: list[_Kept] = []
-        #: The step of the latest validation in mid-epoch, which the epoch's end may repeat.
-        self._checked_at = -1
 
     @property
     def best_path(self) -> Path | None:
@@ -103,15 +100,6 @@ class KeepCheckpoints(BuiltIn):
     def forget_scores(self, event: Event) -> None:
         """Start afresh, and leave the files. The Trainer calls this for new validation data."""
         self._run, self._kept = event.worker.broadcast(uuid.uuid4().hex[:8]), []
-
-    def on_validation_end(self, event: Event) -> None:
-        if is_due_in_mid_epoch(self.monitor, event.metrics):
-            self._checked_at = event.step
-            self._check(event)
-
-    def on_epoch_end(self, event: Event) -> None:
-        if event.step != self._checked_at:
-            self._check(event)
 
     # Any, in both: this is what a checkpoint holds.
     def state_dict(self) -> dict[str, Any]:

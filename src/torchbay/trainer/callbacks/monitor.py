@@ -1,9 +1,11 @@
 """Monitoring one metric, for early stopping, the best checkpoint and a plateau scheduler."""
 
+import abc
 from collections.abc import Mapping
 
 from torchbay.core.messages import did_you_mean, short_repr, warn
 from torchbay.errors import MisconfigurationException
+from torchbay.trainer.callbacks.events import Event
 
 
 class BuiltIn:
@@ -11,6 +13,25 @@ class BuiltIn:
 
     #: The metric that it decides by. A logger has none, but has a method ``amend``.
     monitor = ""
+
+
+class MetricWatcher(BuiltIn, abc.ABC):
+    """Checks its metric once for each validation, or for each epoch if it is from training."""
+
+    #: The step of the latest validation in mid-epoch, which the epoch's end may repeat.
+    _checked_at = -1
+
+    def on_validation_end(self, event: Event) -> None:
+        if is_due_in_mid_epoch(self.monitor, event.metrics):
+            self._checked_at = event.step
+            self._check(event)
+
+    def on_epoch_end(self, event: Event) -> None:
+        if event.step != self._checked_at:
+            self._check(event)
+
+    @abc.abstractmethod
+    def _check(self, event: Event) -> None: ...
 
 
 def checked_name(monitor: object) -> str:
