@@ -62,7 +62,7 @@ def prepared_loop(worker, model, optimizer, batches, step=step):
         optimizer.zero_grad()
         with worker.autocast():
             loss = step(model, batch)
-        worker.backward(loss)
+        worker.backward(loss, weight=batches.weight)
         worker.step(optimizer)
 
 

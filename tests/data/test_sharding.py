@@ -39,6 +39,8 @@ class ThreadPeers:
             self._lock.acquire()
         return gathered
 
+    gather = all_gather
+
 
 def on_ranks(ranks, job, *, devices=1):
     """Each rank's result of ``job(prepare, rank)``."""
@@ -47,7 +49,16 @@ def on_ranks(ranks, job, *, devices=1):
     def run(rank):
         peers, move = ThreadPeers(rank, barrier, lock, values), mover(torch.device("cpu"))
         context = LoaderContext(
-            peers, 0, lambda: None, LoaderHooks(devices), move, None, False, loader_state, Fillers()
+            peers,
+            peers,
+            0,
+            lambda: None,
+            LoaderHooks(devices),
+            move,
+            None,
+            False,
+            loader_state,
+            Fillers(),
         )
 
         def prepare(loader, accumulate=1, shard=None, batch_weight=None):

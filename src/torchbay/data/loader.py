@@ -18,7 +18,7 @@ from torchbay.core.options import flag, whole_number
 from torchbay.data.batches import Mover
 from torchbay.data.kinds import is_loader_function, source_of, source_of_function
 from torchbay.data.position import Outline, Position
-from torchbay.data.sharding import Peers, Share, other_thread
+from torchbay.data.sharding import Share, other_thread
 from torchbay.data.source import Reading, ShardConfig, Source
 from torchbay.data.weights import (
     BatchWeight,
@@ -27,7 +27,8 @@ from torchbay.data.weights import (
     require_batch_weight,
     weigh,
 )
-from torchbay.distributed.collectives import CommonRefusal
+from torchbay.distributed.collectives import Collectives, CommonRefusal
+from torchbay.distributed.counts import C, Counts
 from torchbay.distributed.fillers import Fillers, FillerWeight, Weight
 from torchbay.errors import MisconfigurationException
 
@@ -54,7 +55,8 @@ class LoaderHooks:
 class LoaderContext:
     """What the loaders of one worker share."""
 
-    peers: Peers
+    peers: Collectives
+    counts: Counts
     seed: int
     #: Gives this rank random numbers of its own, from the first batch on.
     diverge: Callable[[], None]
@@ -88,10 +90,17 @@ class LoaderContext:
         return threading.get_ident() == self.thread
 
     def all_gather(self, value: B) -> list[B]:
+        self._require_own_thread()
+        return self.peers.all_gather(value)
+
+    def gather_counts(self, own: C) -> list[C]:
+        self._require_own_thread()
+        return self.counts.gather(own)
+
+    def _require_own_thread(self) -> None:
         """Messages from two threads would pair up with the wrong ones."""
         if self.world_size > 1 and not self.is_own_thread():
             raise other_thread()
-        return self.peers.all_gather(value)
 
 
 class PreparedLoader(Generic[B]):

@@ -10,6 +10,7 @@ from typing import Generic, Protocol, TypeAlias, TypeVar
 import attrs
 
 from torchbay.data.batches import clone
+from torchbay.distributed.counts import C
 from torchbay.errors import MisconfigurationException
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ class Peers(Protocol):
     @property
     def world_size(self) -> int: ...
     def all_gather(self, value: T) -> list[T]: ...
+    def gather_counts(self, own: C) -> list[C]: ...
 
 
 @attrs.define(init=False)
@@ -98,7 +100,7 @@ def sync_batch_counts(
     spare: list[Share[T]] = []
     for is_first in itertools.chain([True], itertools.repeat(False)):
         group = next(groups, [])
-        counts = peers.all_gather([each.samples for each in group])
+        counts = peers.gather_counts([each.samples for each in group])
         if not any(counts):
             return
         if group and not spare:  # A copy, because the step may edit the batch.

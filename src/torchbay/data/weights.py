@@ -65,7 +65,7 @@ def weigh(
         if batch_weight is not None:
             for each in window:
                 each.size = _checked_size(batch_weight(each.batch)) if each.samples else 0
-            window_size = sum(peers.all_gather(sum(each.size for each in window)))
+            window_size = sum(peers.gather_counts(sum(each.size for each in window)))
         for each in window:
             each.window_size, each.ends_window = window_size, each is window[-1]
             each.weight = each.size * peers.world_size / (window_size or 1)

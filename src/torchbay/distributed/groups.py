@@ -124,11 +124,7 @@ class TorchGroup:
 
     @property
     def _host(self) -> dist.ProcessGroup:
-        if name := _alone.get():
-            raise MisconfigurationException(
-                f"{name} runs on rank {self.rank} alone, but made a collective call, which every "
-                "rank must make. Move that call into a callback that runs on every rank."
-            )
+        require_every_rank()
         return self._host_group
 
     def barrier(self) -> None:
@@ -140,7 +136,7 @@ class TorchGroup:
         return tensor
 
     def gather(self, packed: bytes) -> list[bytes]:
-        # Loaders gather a few numbers in each step. torch would send their size in a message first.
+        # Most messages are a few numbers. torch would send their size in a message first.
         fits = len(packed) <= _SHORT_BYTES
         own = bytearray(_SHORT_MESSAGE.pack(fits, packed if fits else b""))
         rows = torch.empty(self.size, len(own), dtype=torch.uint8, device="cpu")
@@ -203,6 +199,14 @@ def running_alone(name: str) -> Iterator[None]:
         yield
     finally:
         _alone.reset(token)
+
+
+def require_every_rank() -> None:
+    if name := _alone.get():
+        raise MisconfigurationException(
+            f"{name} runs on rank 0 alone, but made a collective call, which every rank must make. "
+            "Move that call into a callback that runs on every rank."
+        )
 
 
 @contextlib.contextmanager

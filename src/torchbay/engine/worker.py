@@ -21,6 +21,7 @@ from torchbay.data.kinds import is_loader_function
 from torchbay.data.loader import LoaderContext, LoaderHooks, PreparedLoader
 from torchbay.data.weights import BatchWeight
 from torchbay.distributed.collectives import Collectives
+from torchbay.distributed.counts import Counts
 from torchbay.distributed.fillers import Fillers
 from torchbay.distributed.groups import Group
 from torchbay.engine.compiling import compiled_only_with_its_caller, never_compiled
@@ -83,6 +84,7 @@ class Worker(Collectives):
         )
         self._loaders = LoaderContext(
             self,
+            Counts(ranks, plan.timeout, cleanups),
             plan.seed,
             randomness.diverge,
             hooks,
