@@ -1,6 +1,7 @@
 """What holds for the package as a whole."""
 
 import ast
+import configparser
 import importlib
 import inspect
 import pkgutil
@@ -8,9 +9,12 @@ import re
 from pathlib import Path
 
 import pytest
+import tomlkit
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 import torchbay
-from tests.support.processes import python
+from tests.support.processes import ROOT, python
 from torchbay.accelerators.table import BUILT_IN
 from torchbay.core.signatures import signature_of
 
@@ -102,6 +106,22 @@ def test_shared_code_names_no_kind_of_device():
                 named.add(path.relative_to(SOURCE).as_posix())
     backends = ("accelerators/", "integrations/xla/", "sim/")
     assert not {each for each in named if not each.startswith(backends)}
+
+
+def test_ci_installs_each_lower_bound():
+    def versions(lines, operator):
+        found = map(Requirement, filter(None, lines))
+        pairs = ((each.name, limit) for each in found for limit in each.specifier)
+        return {(name, Version(each.version)) for name, each in pairs if each.operator == operator}
+
+    project = tomlkit.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [line for extra in project["optional-dependencies"].values() for line in extra]
+    tox = configparser.ConfigParser()
+    tox.read(ROOT / "tox.ini")
+    pins = (tox["pins"]["lowest"] + tox["pins"]["lowest_frameworks"]).splitlines()
+    # The xla extra holds torch to that release.
+    installed = versions(pins, "==") | {("torch", Version("2.9"))}
+    assert versions([*project["dependencies"], *extras], ">=") == installed
 
 
 if __name__ == "__main__":  # After an addition: python -m tests.test_package > tests/public_api.txt

@@ -30,7 +30,7 @@ from tests.support.training import (
 from torchbay import Engine, MisconfigurationException, Trainer, WorkerError, resolve
 
 pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: run `tox -e xla`"
+    not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: run `tox -e oldest`"
 )
 
 CASES = {

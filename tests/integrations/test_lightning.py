@@ -194,7 +194,7 @@ def evaluated(folder):
 
 
 @pytest.mark.skipif(
-    not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: run `tox -e xla`"
+    not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: run `tox -e oldest`"
 )
 def test_inference_mode_is_left_out_only_on_xla(tmp_path):
     # Lightning asks torch_xla for the kind of TPU even where there is none.

@@ -8,7 +8,7 @@ import pytest
 from tests.support.processes import ROOT, python
 
 pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: run `tox -e xla`"
+    not importlib.util.find_spec("torch_xla"), reason="needs torch_xla: run `tox -e oldest`"
 )
 
 # Not all, because XLA compiles every call. These have saved results, ties or extreme values.
