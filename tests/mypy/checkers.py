@@ -4,7 +4,7 @@
 ``# M:`` one from mypy, ``# P:`` one that needs the plugin, ``# R:`` one from pyright, and ``# N:``
 a mistake that none can see. The text is part of mypy's message. ``# F:`` is right, but only the
 plugin accepts it, and ``# O:`` is right, but pyright refuses it. Every other line must be accepted.
-``## A heading`` starts a row of the manual's table.
+``## Row: kind`` starts a kind of mistake, and names the row of the manual's table that counts it.
 """
 
 import collections
@@ -68,7 +68,7 @@ def marked_lines(*, torch=False):
     for case in _cases(torch):
         name, heading = f"{case.stem}.py", ""
         for number, line in enumerate(case.read_text().splitlines(), start=1):
-            heading = line.removeprefix("## ") if line.startswith("## ") else heading
+            heading = line[3:].partition(": ")[0] if line.startswith("## ") else heading
             if match := re.search(r"# ([EDMPRNFO]): (.*)", line):
                 below = name, number + line.startswith("@")
                 yield MarkedLine((name, number), below, match[1], match[2], heading)

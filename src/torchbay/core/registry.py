@@ -206,7 +206,11 @@ class Registry(Generic[T]):
 
         Its members, their signatures and `init_params` are checked now, and every problem is
         reported in one `ContractError`. A name that is already registered is an error unless
-        `override` is true.
+        `override` is true, which replaces the whole entry and keeps its position. A method whose
+        name nearly matches an optional hook gets a warning. The init params of a pydantic model
+        are the keywords that its constructor accepts, aliases included.
+
+        For the direct form, a type checker sees only a callable with the factory's parameters.
         """
         return self._register(name, factory, description, override, init_params)
 
@@ -277,6 +281,11 @@ class Registry(Generic[T]):
         Each value is converted to the type of the factory's annotation, and every wrong one is
         reported in one `MisconfigurationException`. A config can choose only a registered name,
         and never an import path.
+
+        A keyword that goes to an untyped ``**kwargs`` gets its type from the base class that has a
+        parameter of that name, or for a class method from its class. A container of the program's,
+        such as a ``Counter``, keeps its class unless its items need converting; those of the
+        library that parsed the config become plain lists and dicts.
         """
         from torchbay.core.config import spec_from_config  # cattrs is slow to import.
 
