@@ -30,7 +30,7 @@ from torchbay.mypy import names
 from torchbay.mypy.creation import publish
 from torchbay.mypy.init_params import init_params_of, with_earlier_types
 from torchbay.mypy.registration import RegisterMethod, Registration, instances_in
-from torchbay.mypy.source import Source, checker_of, method_name, receiver_of, variable_of
+from torchbay.mypy.source import Source, checker_of, inferred, method_name, receiver_of, variable_of
 
 _FACTORY_PARAMETERS = ("factory", "accelerator")
 
@@ -76,9 +76,7 @@ def check_add(ctx: MethodContext) -> None:
     specs = dict(zip(ctx.callee_arg_names, ctx.args, strict=True)).get("spec")
     if not specs or not isinstance(call, CallExpr):
         return
-    # As an argument it was inferred to be a spec of the interface, which hides the class.
-    with checker.msg.filter_errors():
-        spec = get_proper_type(checker.get_expression_type(specs[0]))
+    spec = inferred(checker, specs[0])
     if isinstance(spec, Instance) and spec.type.fullname == names.SPEC:
         for method in filter(None, map(RegisterMethod.of_registry, instances_in(ctx.type))):
             registration = Registration(checker, method, call, call)
@@ -152,13 +150,11 @@ def _for_unpacked_dicts(
     call = ctx.context
     if not isinstance(call, CallExpr):
         return signature
-    with ctx.api.msg.filter_errors():
-        dicts = [
-            value
-            for value, kind in zip(call.args, call.arg_kinds, strict=True)
-            if kind is ARG_STAR2
-            if not isinstance(get_proper_type(ctx.api.get_expression_type(value)), TypedDictType)
-        ]
+    dicts = [
+        value
+        for value, kind in zip(call.args, call.arg_kinds, strict=True)
+        if kind is ARG_STAR2 and not isinstance(inferred(checker_of(ctx.api), value), TypedDictType)
+    ]
     # What is written out: a number of arguments by position, and some by name.
     count, named = call.arg_kinds.count(ARG_POS), set(filter(None, call.arg_names))
     if not dicts or ARG_STAR in call.arg_kinds or not (count or "name" in named):
@@ -196,8 +192,7 @@ def _methods_called(checker: TypeChecker, call: CallExpr) -> list[RegisterMethod
     if variable := variable_of(call.callee):
         found = [RegisterMethod.of_type(variable.type)]
     elif receiver:
-        with checker.msg.filter_errors():
-            typ = checker.lookup_type_or_none(receiver) or checker.get_expression_type(receiver)
+        typ = checker.lookup_type_or_none(receiver) or inferred(checker, receiver)
         found = [RegisterMethod.of_registry(each) for each in instances_in(typ)]
     else:
         found = []

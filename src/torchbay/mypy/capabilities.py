@@ -24,14 +24,13 @@ from mypy.types import (
     NoneType,
     PartialType,
     Type,
-    flatten_nested_unions,
     get_proper_type,
-    get_proper_types,
 )
 
 from torchbay.core.messages import near_miss
 from torchbay.mypy import names
 from torchbay.mypy.dependencies import depend_on, depend_on_members
+from torchbay.mypy.source import union_items
 
 HOOK = ErrorCode("torchbay-hook", "Check the optional hooks of a backend or a strategy", "torchbay")
 HOOK_NAME = ErrorCode("torchbay-hook-name", "Check for misspelt optional hooks", "torchbay")
@@ -96,7 +95,7 @@ class Implementation:
         member = find_member(name, self.instance, self.instance)
         if member is None:
             return None
-        items = get_proper_types(flatten_nested_unions([member]))
+        items = union_items(member)
         others = [item for item in items if not isinstance(item, NoneType | PartialType)]
         for item in others:
             depend_on(self.checker, item)

@@ -133,7 +133,7 @@ def _changes(checker: TypeChecker, registry: Var, name: str) -> list[CallExpr]:
 
 def _signature_here(checker: TypeChecker, registry: Var, name: str) -> FunctionLike | None:
     changes = _changes(checker, registry, name)
-    if len(changes) != 1 or len(Source.of(checker).values_of(registry)) > 1:
+    if len(changes) != 1 or len(Source.of(checker).assignments_to(registry)) > 1:
         return None  # Which one is in force is known only at run time.
     (call,) = changes
     if literal_text(argument(call, 0, "name")) != name:

@@ -30,6 +30,8 @@ from mypy.types import (
     get_proper_type,
 )
 
+from torchbay.mypy.source import inferred
+
 
 class Argument(NamedTuple):
     name: str | None
@@ -105,8 +107,7 @@ def with_names(checker: TypeChecker, factory: CallableType) -> CallableType:
 
 def _spread(checker: TypeChecker, splat: Argument) -> list[Argument]:
     """A TypedDict as its keywords, since ``description`` may be among them."""
-    with checker.msg.filter_errors():
-        mapping = get_proper_type(checker.get_expression_type(splat.value))
+    mapping = inferred(checker, splat.value)
     if not isinstance(mapping, TypedDictType):
         return [splat]
     return [

@@ -17,9 +17,7 @@ from mypy.types import (
     TupleType,
     Type,
     TypeVarType,
-    flatten_nested_unions,
     get_proper_type,
-    get_proper_types,
 )
 
 from torchbay.mypy import names
@@ -27,6 +25,7 @@ from torchbay.mypy.capabilities import Implementation, capabilities_of
 from torchbay.mypy.dependencies import depend_on
 from torchbay.mypy.devices import check_devices
 from torchbay.mypy.init_params import Argument, replay
+from torchbay.mypy.source import union_items
 
 #: With more missing members than this, mypy itself names none.
 _MOST_THAT_MYPY_NAMES = 2
@@ -85,7 +84,7 @@ class Registration:
 
     def check_factory(self, factory: Type, init_params: list[Argument] | None) -> None:
         """`init_params` is ``None`` if they are out of sight."""
-        for each in get_proper_types(flatten_nested_unions([factory])):
+        for each in union_items(factory):
             if init_params is not None:
                 product = replay(self.checker, each, init_params, self.method.interface, self.call)
             elif isinstance(each, FunctionLike):
@@ -150,7 +149,7 @@ class Registration:
 def instances_in(typ: Type) -> list[Instance]:
     """The classes that a value of this type is known to belong to, one for each union item."""
     found = []
-    for each in get_proper_types(flatten_nested_unions([typ])):
+    for each in union_items(typ):
         if isinstance(each, TypeVarType):
             found += instances_in(each.upper_bound)
         elif isinstance(each, TupleType):

@@ -22,6 +22,7 @@ from mypy.nodes import (
 )
 from mypy.plugin import CheckerPluginInterface
 from mypy.server.subexpr import get_subexpressions
+from mypy.types import ProperType, Type, flatten_nested_unions, get_proper_type, get_proper_types
 
 # mypy is compiled, so its visitors cannot be subclassed. These attributes hold inner statements.
 _PARTS = (
@@ -68,16 +69,15 @@ class Source:
             cls._latest = Source(checker.tree)
         return cls._latest
 
-    def values_of(self, variable: Var) -> list[Expression]:
-        """All that this module assigns to a variable."""
+    def assignments_to(self, variable: Var) -> list[tuple[NameExpr, Expression]]:
+        """Each target and value by which this module assigns to a variable."""
         pairs = self._assignments.get(variable.name, ())
-        return [value for target, value in pairs if target.node is variable]
+        return [(target, value) for target, value in pairs if target.node is variable]
 
     def only_value_of(self, expression: Expression) -> Expression | None:
         """What a variable holds, if this module defines it and never assigns it again."""
         variable = variable_of(expression)
-        pairs = self._assignments.get(variable.name, ()) if variable else ()
-        own = [(target, value) for target, value in pairs if target.node is variable]
+        own = self.assignments_to(variable) if variable else []
         return own[0][1] if len(own) == 1 and own[0][0].is_new_def else None
 
 
@@ -85,6 +85,16 @@ def checker_of(api: CheckerPluginInterface) -> TypeChecker:
     # The published interface can neither check a call nor explain a Protocol mismatch.
     assert isinstance(api, TypeChecker)
     return api
+
+
+def inferred(checker: TypeChecker, value: Expression) -> ProperType:
+    """An expression's own type. As an argument it was widened to fit the parameter."""
+    with checker.msg.filter_errors():
+        return get_proper_type(checker.get_expression_type(value))
+
+
+def union_items(typ: Type) -> list[ProperType]:
+    return get_proper_types(flatten_nested_unions([typ]))
 
 
 def argument(call: CallExpr, position: int, *keywords: str) -> Expression | None:

@@ -17,15 +17,13 @@ from mypy.types import (
     NoneType,
     Type,
     TypedDictType,
-    flatten_nested_unions,
     get_proper_type,
-    get_proper_types,
     has_type_vars,
 )
 
 from torchbay.core.messages import did_you_mean
 from torchbay.mypy.registration import instances_in
-from torchbay.mypy.source import checker_of
+from torchbay.mypy.source import checker_of, inferred, union_items
 
 #: The engine's own list cannot be imported without torch. A test keeps the two the same.
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
@@ -54,9 +52,10 @@ def check_batches(ctx: MethodContext) -> None:
         for name, values, kinds in zip(ctx.callee_arg_names, ctx.args, ctx.arg_kinds, strict=True)
         if name and kinds and not kinds[0].is_star()
     }
+    val_step = given.get("val_step")
+    has_val_step = val_step is not None and not isinstance(inferred(checker, val_step), NoneType)
     for loader in ("loader", "train_loader", "val_loader"):
-        has_own_step = loader == "val_loader" and _is_given(checker, given, "val_step")
-        step = "val_step" if has_own_step else "step"
+        step = "val_step" if loader == "val_loader" and has_val_step else "step"
         for function, position in ((step, 1), ("batch_weight", 0)):
             if loader not in given or function not in given:
                 continue
@@ -72,24 +71,14 @@ def check_batches(ctx: MethodContext) -> None:
 
 
 def _literals(typ: Type) -> Iterator[object]:
-    for each in get_proper_types(flatten_nested_unions([typ])):
+    for each in union_items(typ):
         literal = each.last_known_value if isinstance(each, Instance) else each
         if isinstance(literal, LiteralType) and not literal.is_enum_literal():
             yield literal.value
 
 
-def _is_given(checker: TypeChecker, given: dict[str, Expression], name: str) -> bool:
-    return name in given and not isinstance(get_proper_type(_infer(checker, given[name])), NoneType)
-
-
-def _infer(checker: TypeChecker, value: Expression) -> Type:
-    """Its own type. As an argument it was widened to fit the parameter."""
-    with checker.msg.filter_errors():
-        return checker.get_expression_type(value)
-
-
 def _parameter(checker: TypeChecker, function: Expression, position: int) -> Type | None:
-    typ = get_proper_type(_infer(checker, function))
+    typ = inferred(checker, function)
     parameter = typ.argument_by_position(position) if isinstance(typ, CallableType) else None
     return parameter.typ if parameter and not has_type_vars(parameter.typ) else None
 
@@ -100,7 +89,7 @@ def _unfit_batch(checker: TypeChecker, loader: Expression, taken: Type) -> Type 
     A type that is merely wider passes: mypy infers ``object`` for a list of mixed batches.
     """
     iterable = checker.named_generic_type("typing.Iterable", [taken])
-    typ = get_proper_type(_infer(checker, loader))
+    typ = inferred(checker, loader)
     source = typ.ret_type if isinstance(typ, CallableType) else typ  # A function of the Worker.
     for each in instances_in(source):
         # A mapping holds named loaders.
