@@ -80,7 +80,9 @@ def test_a_broken_plugin_shows_its_error_and_harms_no_other(seen):
 
 def test_a_plugin_cannot_take_a_built_in_name(seen):
     assert seen["origins"]["cpu"] == "built-in"
-    assert "'cpu' of bad 1.0 is ignored: that name belongs to torchbay" in seen["warnings"]
+    assert (
+        "'cpu' of bad 1.0 is ignored: that name is taken (its origin: built-in)" in seen["warnings"]
+    )
 
 
 def test_a_clash_names_both_packages(seen):

@@ -130,8 +130,8 @@ def test_the_applications_names_win_and_no_message_names_torchbay(codecs, instal
         said.append(str(error.value))
     wanted = [
         "'bad name' cannot be a name",
-        "'lazy' of one 1.0 is ignored: that name belongs to notes (built-in)",
-        f"'own' of one 1.0 is ignored: that name belongs to {Plain.__module__}.Plain",
+        "'lazy' of one 1.0 is ignored: that name is taken (its origin: built-in)",
+        f"'own' of one 1.0 is ignored: that name is taken (its origin: {Plain.__module__}.Plain)",
         "two 1.0 failed to import two:Zip: ZeroDivisionError",
         "declared by one 1.0 and two 1.0",
     ]

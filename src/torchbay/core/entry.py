@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 import attrs
 
 from torchbay.core import imports
+from torchbay.core.entry_points import Plugin
 from torchbay.core.messages import describe_error, package_of, qualified_name, short_repr
 from torchbay.core.spec import Spec
 from torchbay.errors import MisconfigurationException
 
 T = TypeVar("T")
-
-
-class Target(Protocol):
-    """Where a lazy entry's factory or spec comes from."""
-
-    def load(self) -> object:
-        """Import it, or raise an error that says whose it is."""
-
-    def provides(self, factory: object) -> bool:
-        """Whether registering this factory is the target's own module registering itself."""
 
 
 class ImportPath:
@@ -50,6 +41,7 @@ class ImportPath:
             ) from error
 
     def provides(self, factory: object) -> bool:
+        """Whether registering this factory is the target's own module registering itself."""
         module, _, attribute = self.path.partition(":")
         is_same_name = getattr(factory, "__qualname__", None) == attribute
         return is_same_name and package_of(factory) == module.partition(".")[0]
@@ -59,7 +51,7 @@ class ImportPath:
 class LazySpec(Generic[T]):
     """A target, and its spec once that has been imported and validated."""
 
-    target: Target
+    target: ImportPath | Plugin
     _validate: Callable[[object], Spec[T]]
     _spec: Spec[T] | None = None
     #: What the target's module registered under this name, perhaps halfway through its import.

@@ -59,14 +59,8 @@ class Plugin(NamedTuple):
         return len(self.declarations) == 1 and package_of(factory) == module.partition(".")[0]
 
 
-class Discovery(NamedTuple):
-    plugins: list[Plugin]
-    #: A sentence for each package that had to be left out.
-    problems: list[str]
-
-
-def discover(group: str) -> Discovery:
-    """The plugins of an entry-point group, in the order of their names."""
+def discover(group: str) -> tuple[list[Plugin], list[str]]:
+    """A group's plugins, in the order of their names, and a sentence for each package left out."""
     seen: set[str] = set()
     claims: dict[str, list[Declaration]] = {}
     problems = []
@@ -99,4 +93,4 @@ def discover(group: str) -> Discovery:
         Plugin(name, tuple(sorted(claims[name], key=lambda each: each.origin)))
         for name in sorted(claims)
     ]
-    return Discovery(plugins, problems)
+    return plugins, problems

@@ -2,17 +2,18 @@
 
 import collections
 import collections.abc
-import functools
 import inspect
 import sys
+import types
 import typing
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
+import typing_extensions
 from typing_extensions import Format, get_annotations, get_type_hints
 
-from torchbay.core.signatures import without_type_arguments
+from torchbay.core.signatures import callee_of
 
 # Modules often import these only for type checkers, as torch's schedulers do.
 _STANDARD_NAMES: dict[str, object] = {
@@ -46,6 +47,14 @@ def evaluated(factory: Callable[..., object], name: str, annotation: object) -> 
     return _with_type_arguments(hint, factory)
 
 
+def is_literal(hint: object) -> bool:
+    return get_origin(hint) in (typing.Literal, typing_extensions.Literal)
+
+
+def is_union(hint: object) -> bool:
+    return get_origin(hint) in (typing.Union, types.UnionType)
+
+
 def _evaluate(annotation: object, namespace: collections.ChainMap[str, Any]) -> Any:
     holder = type("Holder", (), {"__annotations__": {"value": annotation}})
     while True:
@@ -60,9 +69,8 @@ def _evaluate(annotation: object, namespace: collections.ChainMap[str, Any]) -> 
 
 def _namespace(factory: Callable[..., object], name: str) -> collections.ChainMap[str, Any]:
     """The names that the annotation could see where it was written."""
-    factory = inspect.unwrap(without_type_arguments(factory))
-    if isinstance(factory, functools.partial):
-        return _namespace(factory.func, name)
+    if (inner := callee_of(inspect.unwrap(factory))) is not factory:
+        return _namespace(inner, name)
     if inspect.isroutine(factory):
         return collections.ChainMap(_type_parameters(factory), getattr(factory, "__globals__", {}))
     cls = factory if isinstance(factory, type) else type(factory)

@@ -15,9 +15,9 @@ from typing_extensions import Self
 
 from torchbay.core import imports
 from torchbay.core.contract import Contract
-from torchbay.core.entry import Entry, ImportPath, LazySpec, Target
+from torchbay.core.entry import Entry, ImportPath, LazySpec
 from torchbay.core.entry_points import Plugin, discover
-from torchbay.core.messages import did_you_mean, qualified_name, short_repr, warn
+from torchbay.core.messages import did_you_mean, first_names, qualified_name, short_repr, warn
 from torchbay.core.signatures import without_type_arguments
 from torchbay.core.spec import Builder, Spec
 from torchbay.core.validation import (
@@ -73,15 +73,6 @@ class Registration(Generic[T]):
             validate_product(self._contract, self.entry.name, self.entry.spec, product)
             self._validated_class = type(product)
         return product
-
-    @property
-    def owner(self) -> str:
-        """The origin, with the package if the origin is a label such as ``built-in``."""
-        origin = self.entry.origin
-        target = self.source.target if isinstance(self.source, LazySpec) else None
-        if isinstance(target, ImportPath) and target.path != origin:
-            return f"{target.path.partition(':')[0].partition('.')[0]} ({origin})"
-        return origin
 
     def clash_with(self, rival: object) -> MisconfigurationException:
         """The error for a factory or an import path that asks for this name."""
@@ -320,7 +311,8 @@ class Registry(Generic[T]):
         try:
             yield self
         finally:
-            self._restore(before)
+            with self._lock:
+                self._registrations = before
 
     def __getitem__(self, name: str) -> Entry[T]:
         return self._find(name).entry
@@ -392,9 +384,8 @@ class Registry(Generic[T]):
         with self._lock:
             if self._unread_group is None:
                 return
-            found = discover(self._unread_group)
-            problems = list(found.problems)
-            for plugin in found.plugins:
+            plugins, problems = discover(self._unread_group)
+            for plugin in plugins:
                 try:
                     self._add_plugin(plugin)
                 except MisconfigurationException as error:
@@ -418,12 +409,8 @@ class Registry(Generic[T]):
             taken.entry = self._entry_class(name, description, plugin.origin, taken.source)
         elif not taken.is_override:
             raise MisconfigurationException(
-                f"that name belongs to {taken.owner}. Rename the entry point."
+                f"that name is taken (its origin: {taken.entry.origin}). Rename the entry point."
             )
-
-    def _restore(self, registrations: dict[str, Registration[T]]) -> None:
-        with self._lock:
-            self._registrations = registrations
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -432,7 +419,7 @@ class Registry(Generic[T]):
             try:
                 yield
             except BaseException:
-                self._restore(before)
+                self._registrations = before
                 raise
 
     def _check_name(self, name: object) -> None:
@@ -460,7 +447,7 @@ class Registry(Generic[T]):
             else:
                 raise taken.clash_with(spec.factory)
 
-    def _lazy(self, name: str, target: Target) -> LazySpec[T]:
+    def _lazy(self, name: str, target: ImportPath | Plugin) -> LazySpec[T]:
         return LazySpec(target, functools.partial(validate_import, self._contract, name))
 
     def _put(
@@ -490,12 +477,10 @@ class Registry(Generic[T]):
 
     def _unknown(self, name: object) -> UnknownNameError:
         names = list(self._entries())
-        shown = ", ".join(names[:_MOST_NAMES_SHOWN]) or "none"
-        more = len(names) - _MOST_NAMES_SHOWN
         return UnknownNameError(
             f"No {self._contract.interface.__name__} is registered as {short_repr(name)}."
             f"{did_you_mean(name, names)} Register it first, or use one of the registered names: "
-            f"{shown}{f' and {more} more' if more > 0 else ''}."
+            f"{first_names(names, _MOST_NAMES_SHOWN) or 'none'}."
         )
 
 

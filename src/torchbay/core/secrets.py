@@ -36,8 +36,6 @@ def is_secret_name(name: object) -> bool:
 
 def hidden_fields(factory: object) -> set[str]:
     """The names and aliases of the fields that a class leaves out of its repr."""
-    while isinstance(factory, functools.partial):
-        factory = factory.func
     # A class method is taken to pass its keywords on to its class.
     cls = factory.__self__ if isinstance(factory, types.MethodType) else factory
     if not isinstance(cls, type):

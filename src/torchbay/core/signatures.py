@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -96,7 +97,7 @@ class Parameters:
         factory = without_type_arguments(factory)
         is_model = isinstance(factory, type) and hasattr(factory, "__pydantic_fields__")
         found = _of_pydantic(factory) if is_model else _of_signature(factory)
-        return cls(found.named, found.others, factory)
+        return cls(found.named, found.others, callee_of(factory))
 
     def is_secret(self, name: str) -> bool:
         """Whether its field has ``repr=False``, or its name says that it is a secret."""
@@ -155,6 +156,13 @@ def without_type_arguments(factory: Callable[..., object]) -> Callable[..., obje
     """``Box`` for ``Box[int]``, whose own signature would accept anything."""
     origin = get_origin(factory)
     return origin if isinstance(origin, type) else factory
+
+
+def callee_of(factory: Callable[..., object]) -> Callable[..., object]:
+    """The class or function that a factory stands for, which may be a partial or a ``Box[int]``."""
+    while isinstance(factory, functools.partial):
+        factory = factory.func
+    return without_type_arguments(factory)
 
 
 def _of_signature(function: Callable[..., object]) -> Parameters:

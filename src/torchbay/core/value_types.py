@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import enum
-import functools
 import inspect
-import types
-import typing
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, get_args, get_origin
 
-import typing_extensions
-
-from torchbay.core.hints import evaluated
+from torchbay.core.hints import evaluated, is_literal, is_union
 from torchbay.core.messages import qualified_name, short_repr
-from torchbay.core.signatures import REQUIRED, InitParam, Parameters, without_type_arguments
+from torchbay.core.signatures import REQUIRED, InitParam, Parameters, callee_of
 
 #: What each builtin scalar stands for in an annotation, as type checkers read it.
 _SCALARS: dict[object, tuple[type, ...]] = {
@@ -71,7 +66,7 @@ class ValueTypes:
                 continue
             if not (expected := self.expected(param)).accepts(value):
                 is_shown = bool(expected.literals) and not self._parameters.is_secret(name)
-                callee = qualified_name(_called(self._factory)).rpartition(".")[2]
+                callee = qualified_name(callee_of(self._factory)).rpartition(".")[2]
                 problems.append(
                     f'Argument "{name}" to "{callee}" has incompatible type '
                     f'"{_type_text(value, is_shown)}"; expected "{expected.text}"'
@@ -92,15 +87,9 @@ class ValueTypes:
             return _ANYTHING
 
 
-def _called(factory: Callable[..., object]) -> Callable[..., object]:
-    while isinstance(factory, functools.partial):
-        factory = factory.func
-    return without_type_arguments(factory)
-
-
 def _may_convert(factory: Callable[..., object]) -> bool:
     """Whether other code gets the values first, as pydantic's does, and may take more types."""
-    called = _called(factory)
+    called = callee_of(factory)
     return any(
         hasattr(each, mark)
         for each in (called, inspect.getattr_static(called, "__init__", None))
@@ -114,9 +103,9 @@ def _expected(hint: Any) -> Expected:
     arguments = get_args(hint)
     if type(hint).__name__ == "TypeAliasType":  # typing's, or its backport.
         return _expected(hint.__value__)
-    if origin in (typing.Literal, typing_extensions.Literal):
+    if is_literal(hint):
         return Expected(f"Literal[{', '.join(map(_literal_text, arguments))}]", literals=arguments)
-    if origin in (typing.Union, types.UnionType):
+    if is_union(hint):
         members = [_expected(each) for each in arguments]
         if _ANYTHING in members:
             return _ANYTHING

@@ -1,7 +1,6 @@
 """Finding the type of an init param. Only those that a config gives are ever evaluated."""
 
 import enum
-import functools
 import types
 from collections.abc import Callable
 from inspect import Parameter
@@ -13,7 +12,7 @@ import attrs
 from torchbay.core.config.problems import InvalidValueError, Problem
 from torchbay.core.hints import evaluated
 from torchbay.core.messages import describe_error, short_repr
-from torchbay.core.signatures import InitParam, Parameters, without_type_arguments
+from torchbay.core.signatures import InitParam, Parameters, callee_of, without_type_arguments
 
 
 # Any, throughout: an annotation is whatever the typing module makes of it.
@@ -34,9 +33,7 @@ def type_of(factory: Callable[..., object], param: InitParam) -> Any:
 
 def base_that_takes(factory: Callable[..., object], name: str) -> type | None:
     """The class to which ``**kwargs`` would pass this keyword on: a base, or a method's own."""
-    while isinstance(factory, functools.partial):
-        factory = factory.func
-    cls = without_type_arguments(factory)
+    cls = callee_of(factory)
     bases = cls.__mro__[1:-1] if isinstance(cls, type) else ()
     if isinstance(cls, types.MethodType) and isinstance(cls.__self__, type):
         bases = cls.__self__.__mro__[:-1]

@@ -1,6 +1,6 @@
 """Converting a config's values to the types that annotations name.
 
-cattrs finds the hook for each type and walks the collections. Its own hooks would take ``"False"``
+cattrs finds the hook for each type and walks the mappings. Its own hooks would take ``"False"``
 for true, 2.5 for 2 and ``"abc"`` for three items, so stricter ones stand in front of them.
 """
 
@@ -22,7 +22,7 @@ from typing import Any, TypeAlias, get_args, get_origin
 
 import cattrs
 import typing_extensions
-from cattrs.cols import is_namedtuple, list_structure_factory, mapping_structure_factory
+from cattrs.cols import is_namedtuple, mapping_structure_factory
 from cattrs.gen.typeddicts import make_dict_structure_fn
 
 from torchbay.core.config.annotations import base_that_takes, type_like, type_of
@@ -30,6 +30,7 @@ from torchbay.core.config.data import as_dict, as_list
 from torchbay.core.config.problems import InvalidValueError, Problem, invalid, missing, problems_in
 from torchbay.core.config.records import changed, default_of, init_params_of, is_record, is_same
 from torchbay.core.config.scalars import of_unknown_type, to_choice, to_class
+from torchbay.core.hints import is_literal, is_union
 from torchbay.core.messages import short_repr
 from torchbay.core.secrets import HIDDEN, is_secret_name, secrets_in, without
 from torchbay.core.signatures import REQUIRED, Parameters
@@ -151,7 +152,7 @@ def _is_mapping(value: object) -> bool:
 def _records_in(hint: Hint) -> list[Hint]:
     if _is_alias(hint):
         return _records_in(_aliased(hint))
-    if _is_union(hint):
+    if is_union(hint):
         return [each for member in get_args(hint) for each in _records_in(member)]
     return [hint] if _is_record(hint) else []
 
@@ -166,8 +167,8 @@ def _converter() -> cattrs.Converter:
         # A later test goes before an earlier one.
         _is_class: lambda value, hint: to_class(value, _class_of(hint)),
         _is_unchecked: lambda value, hint: value,
-        _is_literal: lambda value, hint: to_choice(value, get_args(hint)),
-        _is_union: _to_union,
+        is_literal: lambda value, hint: to_choice(value, get_args(hint)),
+        is_union: _to_union,
         lambda hint: _class_of(hint) in _COLLECTIONS: _to_collection,
         lambda hint: _class_of(hint) in _MAPPINGS: _to_mapping,
         _is_typed_dict: lambda value, hint: _typed_dict_hook(hint)(as_dict(value), hint),
@@ -191,14 +192,6 @@ def _is_class(hint: Hint) -> bool:
 def _is_unchecked(hint: Hint) -> bool:
     # A forward reference that is left is the inside of a recursive alias.
     return hint is Any or isinstance(hint, typing.TypeVar | typing.ForwardRef | str)
-
-
-def _is_literal(hint: Hint) -> bool:
-    return _class_of(hint) in (typing.Literal, typing_extensions.Literal)
-
-
-def _is_union(hint: Hint) -> bool:
-    return _class_of(hint) in (typing.Union, types.UnionType)
 
 
 def _is_alias(hint: Hint) -> bool:
@@ -249,11 +242,8 @@ def _to_collection(value: object, hint: Hint) -> object:
     if is_bare_text and _has_numbers(arguments) and _ZEROS_AFTER_COMMA.search(str(value)):
         raise _ambiguous_comma(value)
     items = as_list(value)
-    if cls is tuple and arguments and arguments[-1] is not ...:
-        converted = _to_fixed_tuple(items, arguments)
-    else:
-        as_a_list: Hint = types.GenericAlias(list, arguments[0] if arguments else Any)
-        converted = list_structure_factory(as_a_list, _converter())(items, as_a_list)
+    is_fixed = cls is tuple and arguments and arguments[-1] is not ...
+    converted = _to_items(items, arguments if is_fixed else (arguments[:1] or (Any,)) * len(items))
     return value if _does_as_it_is(value, cls, items, converted) else _COLLECTIONS[cls](converted)
 
 
@@ -267,7 +257,7 @@ def _does_as_it_is(
 
 def _has_numbers(hints: tuple[Hint, ...]) -> bool:
     return any(
-        each in (int, float, Decimal) or (_is_union(each) and _has_numbers(get_args(each)))
+        each in (int, float, Decimal) or (is_union(each) and _has_numbers(get_args(each)))
         for each in hints
     )
 
@@ -280,7 +270,7 @@ def _ambiguous_comma(text: object) -> InvalidValueError:
     )
 
 
-def _to_fixed_tuple(items: list[object], hints: tuple[Hint, ...]) -> list[object]:
+def _to_items(items: list[object], hints: tuple[Hint, ...]) -> list[object]:
     if len(items) != len(hints):
         raise invalid(items, f"must have {len(hints)} item(s)")
     converted = []
@@ -361,7 +351,7 @@ def _to_member(value: object, hint: Hint) -> object:
 def _precedence(hint: Hint) -> tuple[int, str]:
     """Narrow types go first, since any text is a path. Python treats a union's order as moot."""
     cls = _class_of(hint)
-    if _is_literal(hint) or (inspect.isclass(cls) and issubclass(cls, enum.Enum)):
+    if is_literal(hint) or (inspect.isclass(cls) and issubclass(cls, enum.Enum)):
         return 0, str(hint)
     narrow = [type(None), int, float, bool]
     if cls in narrow:
