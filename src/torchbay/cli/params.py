@@ -8,7 +8,7 @@ from torchbay.core.registry import Registry
 from torchbay.core.spec import Spec
 from torchbay.errors import MisconfigurationException
 from torchbay.protocols import Accelerator
-from torchbay.selection.choice import registered_name, with_vendor_device
+from torchbay.selection.choice import look_up
 
 
 def with_params(
@@ -37,6 +37,5 @@ def with_params(
                 "the items with commas."
             )
         values[key] = value
-    if name not in registry:
-        registry = with_vendor_device(registry)
-    return registry.from_config({"name": registered_name(name, registry), "init_params": values})
+    name, registry = look_up(name, registry)
+    return registry.from_config({"name": name, "init_params": values})

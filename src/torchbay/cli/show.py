@@ -20,7 +20,7 @@ from torchbay.core.messages import qualified_name
 from torchbay.core.signatures import REQUIRED, InitParam, Parameters, without_type_arguments
 from torchbay.core.spec import Spec
 from torchbay.protocols import Accelerator
-from torchbay.selection.choice import registered_name, with_vendor_device
+from torchbay.selection.choice import look_up
 
 _DISTRIBUTED = {
     "host": "host, which stages collectives through the CPU, as torch has none for the device",
@@ -87,10 +87,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _details(name: str, params: list[str]) -> Details:
-    registry = (
-        default_registry if name in default_registry else with_vendor_device(default_registry)
-    )
-    entry = registry[registered_name(name, registry)]
+    name, registry = look_up(name, default_registry)
+    entry = registry[name]
     chosen = with_params(entry.name, params, registry)
     spec = chosen if isinstance(chosen, Spec) else entry.spec
     factory = _unwrapped(spec.factory)

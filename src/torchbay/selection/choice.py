@@ -14,16 +14,15 @@ _REMEDY = "Fix that, or pass accelerator='cpu'."
 
 
 def named_backend(name: str, registry: Registry[Accelerator]) -> Backend:
-    """The backend of that name, tried exactly and then stripped and in lower case."""
-    if name not in registry:
-        registry = with_vendor_device(registry)
-    return Backend.build(registered_name(name, registry), registry)
+    return Backend.build(*look_up(name, registry))
 
 
-def registered_name(name: str, registry: Registry[Accelerator]) -> str:
-    """The name as it is, unless only its stripped, lower-case form is registered."""
-    relaxed = name.strip().lower()
-    return relaxed if name not in registry and relaxed in registry else name
+def look_up(name: str, registry: Registry[Accelerator]) -> tuple[str, Registry[Accelerator]]:
+    """The name as it is, or else stripped and in lower case, and the registry to read it from."""
+    if name in registry:
+        return name, registry
+    registry, relaxed = with_vendor_device(registry), name.strip().lower()
+    return (relaxed if name not in registry and relaxed in registry else name), registry
 
 
 def best_backend(registry: Registry[Accelerator]) -> Backend:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import Any, TypedDict
 
 import torch
 from lightning import pytorch as pl
@@ -35,9 +35,6 @@ from torchbay.protocols import Accelerator
 from torchbay.selection.device import device_stats
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
-
-if TYPE_CHECKING:
-    from torchbay.trainer.trainer import Trainer
 
 
 class TrainerKwargs(TypedDict):
@@ -87,7 +84,7 @@ class _TrainerView:
 class _Accelerator(Adapter, LightningAccelerator):
     def setup(self, trainer: pl.Trainer) -> None:
         if setup := self.bridge.backend.hooks.setup:
-            setup(cast("Trainer", _TrainerView(trainer)))  # The cast: see `_TrainerView`.
+            setup(_TrainerView(trainer))
         if isinstance(trainer.strategy, _Fsdp) or not _has_inference_mode(trainer):
             for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
                 loop.inference_mode = False

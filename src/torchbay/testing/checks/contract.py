@@ -13,19 +13,16 @@ from torchbay.core.contract import Contract
 from torchbay.core.messages import describe_error
 from torchbay.distributed.serialization import pack, unpack
 from torchbay.engine.engine import Engine
-from torchbay.engine.plan import torch_devices
 from torchbay.engine.precision import DTYPES
 from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException
 from torchbay.protocols import Accelerator, Devices
 from torchbay.selection.backend import Backend, Hooks
 from torchbay.selection.choice import best_backend
-from torchbay.selection.placement import Placement
 from torchbay.testing.checks.outcomes import CheckFailedError, NotApplicableError, expect
-from torchbay.testing.checks.subject import Subject
+from torchbay.testing.checks.subject import Subject, devices_of
 from torchbay.trainer.trainer import Trainer
 
-_METHODS = ("parse_devices", "get_parallel_devices", "auto_device_count", "is_available")
 _ORDER = ["setup_environment", "setup", "mark_step", "synchronize", "teardown"]
 
 
@@ -172,7 +169,7 @@ def auto(subject: Subject) -> str:
 
 def _devices(backend: Backend, request: Devices) -> list[torch.device]:
     count = request if isinstance(request, int) else len(request)
-    found = torch_devices(Placement(backend.name, backend.accelerator, backend.devices(request)))
+    found = devices_of(backend, request)
     expect(len(found) == count, f"devices={request} gave {len(found)} devices: {found}")
     return found
 
@@ -185,7 +182,7 @@ class _Recorded:
     """A backend that notes each call of a hook, and names the hook that raises."""
 
     def __init__(self, backend: Backend, calls: list[str]) -> None:
-        for name in _METHODS:
+        for name in Accelerator.__abstractmethods__:
             setattr(self, name, getattr(backend.accelerator, name))
         for name, hook in attrs.asdict(backend.hooks, recurse=False).items():
             if hook is not None:

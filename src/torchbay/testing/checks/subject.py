@@ -15,7 +15,7 @@ from torchbay.engine.plan import torch_devices
 from torchbay.engine.precision import DTYPES, FULL, require_autocast
 from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException
-from torchbay.protocols import Accelerator
+from torchbay.protocols import Accelerator, Devices
 from torchbay.selection.backend import Backend
 from torchbay.selection.placement import Placement
 from torchbay.strategies.choice import supported_strategies
@@ -44,9 +44,7 @@ class Subject:
     _routes: dict[Operator, bool | None] = attrs.Factory(dict)
 
     def device_type(self) -> str:
-        backend = self.backend()
-        placement = Placement(backend.name, backend.accelerator, backend.devices(1))
-        return torch_devices(placement)[0].type
+        return devices_of(self.backend(), 1)[0].type
 
     def strategies(self) -> list[str]:
         return list(supported_strategies(self.backend(), self.device_type()))
@@ -76,8 +74,7 @@ class Subject:
             return None
         # Some hardware gives a process only one.
         with contextlib.suppress(MisconfigurationException, RuntimeError):
-            placement = Placement(backend.name, backend.accelerator, backend.devices([1]))
-            device = torch_devices(placement)[0]
+            device = devices_of(backend, [1])[0]
             there = torch.ones(1).to(device)
             if is_on(there, device) and not is_on(there, worker.device) and there.cpu() == 1:
                 return device
@@ -148,6 +145,10 @@ class Subject:
         self.seen.fallbacks |= dict.fromkeys(comparison.native, False)
         self.seen.fallbacks |= dict.fromkeys(comparison.fallbacks, True)
         return [Fault.of_mismatch(each, reproduction) for each in comparison.mismatches]
+
+
+def devices_of(backend: Backend, request: Devices) -> list[torch.device]:
+    return torch_devices(Placement(backend.name, backend.accelerator, backend.devices(request)))
 
 
 @contextlib.contextmanager

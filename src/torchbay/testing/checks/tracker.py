@@ -7,10 +7,9 @@ from pathlib import Path
 
 import attrs
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchbay.testing.checks.outcomes import Fault, FaultsError
-from torchbay.testing.comparison.dispatch import Operator, device_of, has_wrapper
+from torchbay.testing.comparison.dispatch import DeviceMode, Operator
 from torchbay.testing.report import Cell
 
 _OPERATOR, _STEP, _REPRODUCTION, _UNUSUAL, _CELL = _SLOTS = range(5)
@@ -86,26 +85,19 @@ def read_crash(folder: Path, cause: str, remedy: str) -> Crash:
     return Crash(fault, bool(unusual), [Cell(dtype, variant, passed=False)] if cell else [])
 
 
-# torch's dispatch modes have no annotations, hence the ignores.
-class TrackingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class TrackingMode(DeviceMode):  # type: ignore[no-untyped-call]  # as for its base
     """Tells the tracker of each operator on a device, and changes nothing."""
 
     def __init__(self, tracker: Tracker) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._tracker = tracker
 
-    def __torch_dispatch__(
+    def on_device(
         self,
         operator: Operator,
-        types: Sequence[type[torch.Tensor]],
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        device: torch.device,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
     ) -> object:
-        kwargs = kwargs or {}
-        device = device_of(args, kwargs)
-        if has_wrapper(types, device):
-            return NotImplemented  # A wrapper goes first, and its parts then come here.
-        if device is None:
-            return operator(*args, **kwargs)
         with self._tracker.operator(str(operator)):
             return operator(*args, **kwargs)

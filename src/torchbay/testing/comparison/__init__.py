@@ -14,7 +14,6 @@ from typing import Literal
 
 import attrs
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchbay.core.messages import describe_error
 from torchbay.core.options import positive_number
@@ -23,10 +22,9 @@ from torchbay.testing.comparison.calls import Call
 from torchbay.testing.comparison.dispatch import (
     EXPLICIT,
     IMPLICIT,
+    DeviceMode,
     Operator,
-    device_of,
     has_values,
-    has_wrapper,
     is_composite,
     is_repeatable,
     map_argument,
@@ -135,10 +133,10 @@ def is_absence(error: BaseException) -> bool:
     )
 
 
-# torch's dispatch modes have no annotations, hence the ignores.
-class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class ComparingMode(DeviceMode):  # type: ignore[no-untyped-call]  # as for its base
     """`around(operator)` surrounds each call, with the reading that makes a lazy device run it."""
 
+    #: Inside a composite operator, autograd has not taken the implicit ones apart.
     _is_inner = False
 
     def __init__(
@@ -148,7 +146,7 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         routes: dict[Operator, bool | None] | None = None,
     ) -> None:
         """Modes that share `routes` find out only once whether an operator falls back."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.comparison = Comparison()
         #: The kinds of device on which a call has made or read values.
         self.device_types: set[str] = set()
@@ -158,19 +156,13 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self._routes = {} if routes is None else routes
         self._epsilons: collections.deque[float] = collections.deque(maxlen=_MOST_EPSILONS)
 
-    def __torch_dispatch__(
+    def on_device(
         self,
         operator: Operator,
-        types: Sequence[type[torch.Tensor]],
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        device: torch.device,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
     ) -> object:
-        kwargs = kwargs or {}
-        device = device_of(args, kwargs)
-        if has_wrapper(types, device):
-            return NotImplemented  # A wrapper goes first, and its parts then come here.
-        if device is None:
-            return operator(*args, **kwargs)
         is_below_autograd = self._is_inner or torch.is_inference_mode_enabled()
         if is_below_autograd and is_composite(IMPLICIT, operator, device):
             with self:
@@ -273,8 +265,8 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         is_plain = tensor_class(device) is torch.Tensor
         if not (is_plain and is_composite(EXPLICIT, call.operator, device)):
             return False
-        inner = _InnerMode(self._tolerance, self._around)
-        inner._thread = self._thread  # noqa: SLF001 - of this class
+        inner = ComparingMode(self._tolerance, self._around)
+        inner._thread, inner._is_inner = self._thread, True
         with contextlib.suppress(RuntimeError):  # Unless a part is blamed, the whole is.
             call.run_parts(inner)
         for mismatch in inner.comparison.mismatches:
@@ -322,12 +314,6 @@ class ComparingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if (key := attrs.evolve(mismatch, error=0, detail="")) not in self._listed:
             self._listed.add(key)
             self.comparison.mismatches.append(mismatch)
-
-
-class _InnerMode(ComparingMode):  # type: ignore[no-untyped-call]
-    """Inside a composite operator, where autograd has not taken the implicit ones apart."""
-
-    _is_inner = True
 
 
 def _users_line(frame: FrameType | None) -> str:

@@ -1,12 +1,14 @@
-"""What a dispatch mode needs to know about an operator and its arguments."""
+"""The base of the dispatch modes, and what they need to know about a call."""
 
 import functools
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchbay.core.messages import package_of
 
@@ -30,6 +32,44 @@ IMPLICIT = torch.DispatchKey.CompositeImplicitAutograd
 EXPLICIT = torch.DispatchKey.CompositeExplicitAutograd
 #: Allocates the result, and calls the operator's ``out=`` form.
 STRUCTURED = torch.DispatchKey.CompositeExplicitAutogradNonFunctional
+
+
+# torch's dispatch modes have no annotations, hence the ignores.
+class DeviceMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """A mode that tells the calls which use a device from those that stay on the host."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(
+        self,
+        operator: Operator,
+        types: Sequence[type[torch.Tensor]],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        device = _device_of(args, kwargs)
+        if _has_wrapper(types, device):
+            return NotImplemented  # A wrapper goes first, and its parts then come here.
+        if device is None:
+            return self.on_host(operator, args, kwargs)
+        return self.on_device(operator, device, args, kwargs)
+
+    @abstractmethod
+    def on_device(
+        self,
+        operator: Operator,
+        device: torch.device,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> object:
+        """Run the call, and give its result."""
+
+    def on_host(
+        self, operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        return operator(*args, **kwargs)
 
 
 @functools.cache
@@ -87,7 +127,7 @@ def tensor_class(device: torch.device) -> type[Tensor]:
     return type(torch.empty(1, device=device))
 
 
-def has_wrapper(types: Iterable[type[Tensor]], device: torch.device | None) -> bool:
+def _has_wrapper(types: Iterable[type[Tensor]], device: torch.device | None) -> bool:
     """Whether one has a dispatch of its own, as DTensor does, and is not the device's own class."""
     return any(
         each.__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -134,7 +174,7 @@ def tensors_in(args: Sequence[object], kwargs: Mapping[str, object]) -> Iterator
                 yield item
 
 
-def device_of(args: Sequence[object], kwargs: Mapping[str, object]) -> torch.device | None:
+def _device_of(args: Sequence[object], kwargs: Mapping[str, object]) -> torch.device | None:
     """The device that a call uses, or ``None`` if it stays on the host."""
     places = [kwargs.get("device"), *(each.device for each in tensors_in(args, kwargs))]
     devices = (each for each in places if isinstance(each, torch.device))

@@ -4,14 +4,13 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchbay.testing.comparison.dispatch import (
     EXPLICIT,
     IMPLICIT,
     STRUCTURED,
+    DeviceMode,
     Operator,
-    device_of,
     has_fallback,
     has_own_kernel,
     has_values,
@@ -38,7 +37,7 @@ def falls_back(
         return has_fallback(device) or None
     if not has_fallback(device):
         return False
-    parts = _Parts()  # type: ignore[no-untyped-call]  # torch's modes have no annotations.
+    parts = _Parts()
     with contextlib.suppress(RuntimeError, TypeError):  # The real call reports errors.
         spares = {id(each): each.clone() for each in written(operator, args, kwargs)}
         args, kwargs = map_arguments(lambda each: spares.get(id(each), each), args, kwargs)
@@ -48,22 +47,26 @@ def falls_back(
     return parts.has_fallen_back or None
 
 
-# torch's dispatch modes have no annotations, hence the ignores.
-class _Parts(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class _Parts(DeviceMode):  # type: ignore[no-untyped-call]  # as for its base
     """Looks at the operators that a composite one is built from."""
 
     has_fallen_back = False
 
-    def __torch_dispatch__(
+    def on_device(
         self,
         operator: Operator,
-        types: Sequence[type[torch.Tensor]],
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        device: torch.device,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
     ) -> object:
-        kwargs = kwargs or {}
-        if (device := device_of(args, kwargs)) and has_values(operator):
+        if has_values(operator):
             self.has_fallen_back |= bool(falls_back(operator, device, args, kwargs))
+        return self.on_host(operator, args, kwargs)
+
+    def on_host(
+        self, operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        """Run the call, on the host or not, unless it would draw random numbers."""
         if torch.Tag.nondeterministic_seeded not in operator.tags:
             return operator(*args, **kwargs)
         for target in written(operator, args, kwargs):

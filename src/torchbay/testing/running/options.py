@@ -40,7 +40,6 @@ class Options:
     @classmethod
     def of(
         cls,
-        *,
         tolerance: float,
         only: Only,
         timeout: float,

@@ -35,14 +35,7 @@ def check_accelerator(
     :param full: Whether to also run torch's OpInfo samples, which needs the ``opinfo`` extra.
     :param quick: Whether to run only plain float32 samples and one model, on one device.
     """
-    options = Options.of(
-        tolerance=tolerance,
-        only=only,
-        timeout=timeout,
-        expected_failures=expected_failures,
-        full=full,
-        quick=quick,
-    )
+    options = Options.of(tolerance, only, timeout, expected_failures, full, quick)
     session = _session(accelerator, registry, options)
     list(session)
     return session.report()
@@ -66,14 +59,7 @@ def conformance_tests(
     """
     import pytest
 
-    options = Options.of(
-        tolerance=tolerance,
-        only=only,
-        timeout=timeout,
-        expected_failures=expected_failures,
-        full=full,
-        quick=quick,
-    )
+    options = Options.of(tolerance, only, timeout, expected_failures, full, quick)
     # Not before the first test, because a fixture may be what registers the name.
     session = functools.cache(lambda: _session(accelerator, registry, options))
     may_fail = pytest.mark.xfail(reason="it is among the expected failures", strict=False)

@@ -14,7 +14,7 @@ from torchbay.core.spec import Spec, shown_params
 from torchbay.errors import TorchbayError
 from torchbay.protocols import Accelerator
 from torchbay.selection.backend import Backend
-from torchbay.selection.choice import best_backend, registered_name, with_vendor_device
+from torchbay.selection.choice import best_backend, look_up
 
 Given: TypeAlias = str | Spec[Accelerator] | Accelerator
 
@@ -73,8 +73,9 @@ class Target:
 
 def _builder(name: str, registry: Registry[Accelerator]) -> Callable[[], Backend]:
     is_auto = name.strip().lower() == "auto"
-    names = (registry if name in registry else with_vendor_device(registry)).copy()
-    entry = names[best_backend(registry).name if is_auto else registered_name(name, names)]
+    name, names = look_up(best_backend(registry).name if is_auto else name, registry)
+    names = names.copy()
+    entry = names[name]
     with contextlib.suppress(TorchbayError):  # The protocol check meets it again, and reports it.
         _ = entry.spec
     # The child needs no other entry, and one of them might not pickle.
