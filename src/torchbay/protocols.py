@@ -210,7 +210,7 @@ class SupportsStrategies(Protocol):
 @optional_for(Accelerator)
 @runtime_checkable
 class SupportsManualSeed(Protocol):
-    """Without this hook, the ``manual_seed_all`` of torch's device module seeds the device."""
+    """Without this hook, the device module's ``manual_seed_all`` or ``manual_seed`` is used."""
 
     def manual_seed(self, seed: int, device: torch.device, /) -> None:
         """Seed the device's random number generator."""

@@ -1,4 +1,9 @@
-"""``pytest -m hardware``: the accelerator of this machine, against the CPU."""
+"""``pytest -m hardware``: the accelerator of this machine, against the CPU.
+
+Besides the kit, it runs a fit, a resume and each mixed precision on one device, each strategy on
+all devices, ``ddp`` and ``fsdp`` as two gloo ranks on the first device, and a process group of one
+rank, which on CUDA uses NCCL. What cannot run is skipped with the reason.
+"""
 
 import os
 import warnings

@@ -2,6 +2,15 @@
 
 Accelerate, Transformers and DeepSpeed have no end to a run, so a session lasts until the process
 exits or asks for another backend.
+
+Asking again for the same backend is safe. For the whole process, a session sets:
+
+- the current device, and the functions that its torch module lacks;
+- torch's hooks around every optimizer's step;
+- in a job, the default process group, for host and device tensors, and ``GLOO_SOCKET_IFNAME`` and
+  torchrun's variables where they are unset;
+- where ``Module.to`` would replace parameters, the kernel ``_has_compatible_shallow_copy_type``,
+  or on a device without storage, such as XLA, a wrapper around ``Module.to``.
 """
 
 from __future__ import annotations

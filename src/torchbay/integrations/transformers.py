@@ -46,6 +46,9 @@ def training_kwargs(
 
     This selects the process's device, joins the distributed job, if there is one, and sets up
     Accelerate's shared state. Give the Trainer a `BackendCallback` as well.
+
+    The result is a plain dict of the arguments that the device needs. For the whole process, the
+    call sets what `accelerator_kwargs` does, and ``ACCELERATE_MIXED_PRECISION``.
     """
     if lacking := _lacking():
         raise unsupported("transformers", f"it has no {', '.join(lacking)}")
@@ -138,6 +141,10 @@ class BackendCallback(TrainerCallback):
 
     It checks the device and the world size, calls the backend's hooks, and seeds the device at
     each step, so that a resumed run draws what an uninterrupted one does.
+
+    ``setup`` and ``synchronize`` are called as ``train`` begins and ends, and ``mark_step`` also
+    after each accumulated or evaluated batch. The seeds come from ``args.seed``, the step and the
+    rank.
     """
 
     def __init__(self) -> None:

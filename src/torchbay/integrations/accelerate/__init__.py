@@ -37,6 +37,10 @@ def accelerator_kwargs(
 
     This selects the process's device, joins the distributed job, if there is one, and sets up
     Accelerate's shared state.
+
+    For the whole process, it sets ``PartialState``, ``ACCELERATE_TORCH_DEVICE`` and what
+    `torchbay.integrations.session` lists. If the device's module cannot give a random state,
+    ``save_state`` gets that of the backend's hooks, or else a fresh seed for the device.
     """
     request = Request.of(accelerator, devices, precision, registry, timeout)
     _expose_random_state(configure(request, "accelerator_kwargs"))

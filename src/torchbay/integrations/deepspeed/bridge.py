@@ -31,6 +31,10 @@ def set_accelerator(
 
     It selects and returns the process's device, and joins the distributed job, if there is one.
     DeepSpeed's config sets the precision.
+
+    For the whole process, it sets DeepSpeed's accelerator and communication backend,
+    ``LOCAL_RANK``, and what `torchbay.integrations.session` lists. Outside a job it also makes a
+    process group, on loopback.
     """
     request = Request.of(accelerator, devices, "32-true", registry, timeout)
     earlier = current_session()

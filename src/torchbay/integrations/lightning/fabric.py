@@ -45,6 +45,9 @@ def fabric_kwargs(
     """For ``lightning.Fabric(**fabric_kwargs("sota", devices=2))``. Arguments as for `Engine`.
 
     `strategy` is ``"auto"``, ``"single"``, ``"ddp"`` or ``"fsdp"``.
+
+    The backend's ``setup`` is never called, and its ``teardown`` only at exit. Under ``fsdp``, an
+    optimizer may be built before ``fabric.setup`` if it has no state yet.
     """
     options = Options.of(accelerator, devices, precision, strategy, registry)
 

@@ -54,6 +54,10 @@ def trainer_kwargs(
     """For ``lightning.Trainer(**trainer_kwargs("sota", devices=2))``. Arguments as for `Engine`.
 
     `strategy` is ``"auto"``, ``"single"``, ``"ddp"`` or ``"fsdp"``.
+
+    The backend is torn down after each run. Under ``fsdp``, and on a device where
+    ``torch.inference_mode`` fails, evaluation uses ``no_grad``. A module that ``configure_model``
+    has itself passed to ``fully_shard`` is neither sharded nor moved.
     """
     options = Options.of(accelerator, devices, precision, strategy, registry)
 

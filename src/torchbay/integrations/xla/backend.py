@@ -23,6 +23,7 @@ _EXTRA = " (the `tpu` extra has it)"
 
 @attrs.frozen
 class Xla:
+    #: Then it is available only with real chips, so it cannot end up on the CPU runtime.
     tpu_only: bool = False
 
     def parse_devices(self, devices: Devices) -> list[int]:

@@ -21,7 +21,11 @@ B = TypeVar("B")
 
 @attrs.frozen
 class XlaSPMD:
-    """One process shards each batch across the devices, and XLA's compiler partitions the step."""
+    """One process shards each batch across the devices, and XLA's compiler partitions the step.
+
+    One batch for each device is concatenated, and the result is sharded. If this process has
+    computed without SPMD, the run moves to a new one on the CPU runtime, and is refused on chips.
+    """
 
     def launch(self, config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
         return launch_spmd(config, task)
@@ -46,7 +50,11 @@ class XlaSPMD:
 
 @attrs.frozen
 class XlaDDP:
-    """One process for each device, with XLA's own collectives."""
+    """One process for each device, with XLA's own collectives.
+
+    XLA's parallel loader prefetches a map-style ``DataLoader`` that has a length and loader
+    workers, unless there is a ``batch_weight``.
+    """
 
     def launch(self, config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
         return launch_processes(config, task)

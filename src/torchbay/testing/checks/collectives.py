@@ -1,4 +1,8 @@
-"""The process group: a card for each rank, and each collective with each reduction and root."""
+"""The process group: a card for each rank, and each collective with each reduction and root.
+
+Each runs in every claimed type and in int64. ``PRODUCT`` and ``AVG`` are optional, and are tried
+only in float32.
+"""
 
 import functools
 import os

@@ -143,6 +143,7 @@ def teardown(subject: Subject) -> str:
 
 
 def auto(subject: Subject) -> str:
+    """A backend with a priority must not be outranked by the CPU."""
     assert subject.registry is not None
     backend = subject.backend()
     try:

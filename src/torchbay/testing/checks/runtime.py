@@ -68,6 +68,7 @@ def strided_copies(subject: Subject) -> str:
 
 
 def copies(subject: Subject) -> str:
+    """A device may refuse a type that training does not need, but may not silently narrow it."""
     needed = {*_NEEDED_TYPES, *subject.dtypes()}
 
     def job(worker: Worker) -> str:

@@ -114,6 +114,9 @@ def compare_with_cpu(tolerance: float = 1e-4) -> Iterator[Comparison]:
     kernel that made it. The code continues with the device's results, or with the CPU's where the
     device raised. `tolerance` is the relative error allowed in a float32 result.
 
+    An error is still raised for a view, for an operator that cannot be compared, and when the
+    device is out of memory. ``as_strided`` and calls that only allocate are not compared.
+
     It raises `MisconfigurationException` if the block ends and nothing was compared.
     """
     mode = ComparingMode(positive_number("tolerance", tolerance))

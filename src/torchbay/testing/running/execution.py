@@ -61,7 +61,13 @@ class _Request:
 
 
 class Executor:
-    """Keeps one child for all checks, and starts another only when that one has ended."""
+    """Keeps one child for all checks, and starts another only when that one has ended.
+
+    After a failure it tries the device, because on some a kernel's fault makes every later call
+    fail. A check whose workers cannot run is tried once more from a new child, because on some
+    hardware only one process can hold a device. An operator is not called again once it has ended
+    the child on ordinary input.
+    """
 
     def __init__(self, target: Target, tolerance: float, timeout: float, is_quick: bool) -> None:
         self._target, self._tolerance, self._timeout = target, tolerance, timeout

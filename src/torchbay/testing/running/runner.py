@@ -33,7 +33,8 @@ def check_accelerator(
     :param timeout: The time limit of each check, in seconds.
     :param expected_failures: A file of checks that may fail, one on each line, with ``#`` comments.
     :param full: Whether to also run torch's OpInfo samples, which needs the ``opinfo`` extra.
-    :param quick: Whether to run only plain float32 samples and one model, on one device.
+    :param quick: Whether to run only plain float32 samples and one model, on one device. It
+        leaves out ``memory`` and the times. A check that `only` names still runs.
     """
     options = Options.of(tolerance, only, timeout, expected_failures, full, quick)
     session = _session(accelerator, registry, options)
