@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import Any, TypedDict
 
 import torch
 from lightning import pytorch as pl
@@ -36,9 +36,6 @@ from torchbay.selection.device import device_stats
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
 
-if TYPE_CHECKING:
-    from torchbay.trainer.trainer import Trainer
-
 
 class TrainerKwargs(TypedDict):
     accelerator: LightningAccelerator
@@ -57,6 +54,10 @@ def trainer_kwargs(
     """For ``lightning.Trainer(**trainer_kwargs("sota", devices=2))``. Arguments as for `Engine`.
 
     `strategy` is ``"auto"``, ``"single"``, ``"ddp"`` or ``"fsdp"``.
+
+    The backend is torn down after each run. Under ``fsdp``, and on a device where
+    ``torch.inference_mode`` fails, evaluation uses ``no_grad``. A module that ``configure_model``
+    has itself passed to ``fully_shard`` is neither sharded nor moved.
     """
     options = Options.of(accelerator, devices, precision, strategy, registry)
 
@@ -87,7 +88,7 @@ class _TrainerView:
 class _Accelerator(Adapter, LightningAccelerator):
     def setup(self, trainer: pl.Trainer) -> None:
         if setup := self.bridge.backend.hooks.setup:
-            setup(cast("Trainer", _TrainerView(trainer)))  # The cast: see `_TrainerView`.
+            setup(_TrainerView(trainer))
         if isinstance(trainer.strategy, _Fsdp) or not _has_inference_mode(trainer):
             for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
                 loop.inference_mode = False
