@@ -211,6 +211,12 @@ def keywords_of(model: Any, name: str) -> tuple[str, ...]:
     """The keywords that set a field of a pydantic class."""
     field, config = model.__pydantic_fields__[name], _config_of(model)
     alias = field.validation_alias or field.alias
+    if alias is None and (generator := config.get("alias_generator")):
+        # pydantic 2.11 uses a generated alias of a dataclass, but does not keep it in the field.
+        generate = (
+            generator if callable(generator) else generator.validation_alias or generator.alias
+        )
+        alias = generate and generate(name)
     by_alias = alias is not None and config.get("validate_by_alias", True)
     choices = getattr(alias, "choices", [alias]) if by_alias else []
     keywords = [each if isinstance(each, str) else each.path[0] for each in choices]
