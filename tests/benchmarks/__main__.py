@@ -1,4 +1,4 @@
-"""Print a Markdown table of median ratios, with their confidence intervals."""
+"""Print Markdown tables of median ratios, with their confidence intervals."""
 
 import argparse
 import importlib
@@ -18,13 +18,31 @@ PARTS = [
 ]
 
 
-def print_rows(part):
-    rows, shown = list(importlib.import_module(f"tests.benchmarks.{part}").measure()), None
-    for row in rows:
-        lead = " | " if row.measure == shown else f"{row.measure} | {row.baseline}"
-        figures = f"{row.median:.2f} | {row.low:.2f} to {row.high:.2f}"
-        print(f"| {lead} | {row.contender} | {figures} |", flush=True)
-        shown = row.measure
+#: These have the same few contenders for each measure, so each gets a column.
+WIDE = {"loops", "two_processes", "fits"}
+
+
+def table_of(part):
+    ratios = list(importlib.import_module(f"tests.benchmarks.{part}").measure())
+    cells = {}
+    for each in ratios:
+        cell = f"{each.median:.2f} ({each.low:.2f}-{each.high:.2f})"
+        cells.setdefault((each.measure, each.baseline), {})[each.contender] = cell
+    if part in WIDE:
+        columns = list(dict.fromkeys(each.contender for each in ratios))
+        return columns, [[*lead, *(row.get(c, "") for c in columns)] for lead, row in cells.items()]
+    rows = [
+        [*(("", "") if at else lead), *pair]
+        for lead, row in cells.items()
+        for at, pair in enumerate(row.items())
+    ]
+    return ["Contender", "Ratio"], rows
+
+
+def print_table(columns, rows):
+    header = ["Measure", "Baseline", *columns]
+    lines = [f"| {' | '.join(each)} |" for each in (header, *rows)]
+    print(lines[0], "|---" * len(header) + "|", *lines[1:], "", sep="\n", flush=True)
 
 
 parser = argparse.ArgumentParser(prog="tox -e bench --", description=__doc__)
@@ -36,9 +54,7 @@ options = parser.parse_args()
 if options.rounds:
     os.environ["BENCHMARK_ROUNDS"] = str(options.rounds)
 if options.here:
-    print_rows(options.here)
+    print_table(*table_of(options.here))
 else:
-    print("| Measure | Baseline | Contender | Ratio | 95% interval |", "|---" * 5 + "|", sep="\n")
-    sys.stdout.flush()
     for part in options.only:  # Each in a process of its own, because the peers keep global state.
         subprocess.run([sys.executable, "-m", __package__, "--here", part], check=True)

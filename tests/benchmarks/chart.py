@@ -1,5 +1,6 @@
-"""Draw the performance page's chart from its table."""
+"""Draw the performance page's chart from its first table."""
 
+import re
 from pathlib import Path
 
 import matplotlib as mpl
@@ -10,15 +11,13 @@ PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
 
 def worst_rows():
     """Each contender's row for the kind of loader that costs it most, on one process."""
-    worst, measure = {}, ""
-    for line in PAGE.read_text("utf-8").splitlines():
-        cells = [each.strip() for each in line.split("|")[1:-1]]
-        if len(cells) == 5 and (measure := cells[0] or measure).startswith("Step, one process"):
-            contender, median = cells[2], float(cells[3])
-            low, high = map(float, cells[4].split(" to "))
-            row = median, median - low, high - median
-            worst[contender] = max(row, worst.get(contender, row))
-    return [(contender, *row) for contender, row in worst.items()]
+    table = re.search(r"(?:^\|.*\n)+", PAGE.read_text("utf-8"), re.M)[0]
+    header, _, *rows = (line.split("|")[3:-1] for line in table.splitlines())
+    for contender, *cells in zip(
+        header, *(row for row in rows if all(map(str.strip, row))), strict=True
+    ):
+        median, low, high = max([*map(float, re.findall(r"[\d.]+", cell))] for cell in cells)
+        yield contender.strip(), median, median - low, high - median
 
 
 contenders, medians, *errors = zip(*worst_rows(), strict=True)

@@ -26,8 +26,8 @@ from torchbay import Trainer
 
 #: The model, its data, the steps in a fit and in a turn, and the rounds.
 CASES = {
-    "MLP": (mlp, tasks.points, 300, 30, 15),
-    "transformer": (tasks.transformer, tasks.sentences, 20, 1, 21),
+    "MLP": (mlp, tasks.points, 300, 30, 11),
+    "transformer": (tasks.transformer, tasks.sentences, 20, 1, 11),
 }
 
 
@@ -121,4 +121,4 @@ def measure():
             assert agent.wait() == 0, (folder / "node-0.log").read_text()
         first, _ = results(folder, 2)
     for name, figures in first.items():
-        yield from ratios(f"Fit with a checkpoint, two processes, {name}", figures, "ms", 1e3)
+        yield from ratios(name, figures, "ms", 1e3)

@@ -23,7 +23,7 @@ from tests.benchmarks.turns import in_rounds, take_turns
 from torchbay import Engine, Trainer
 
 STEPS, STEPS_IN_A_TURN = 1000, 25
-ROUNDS, ROUNDS_WITH_BAR = 31, 101
+ROUNDS, ROUNDS_WITH_BAR = 11, 31
 
 
 def plain(batches, step):
@@ -134,7 +134,7 @@ def measure():
     batches, shuffler = problem.make_batches(STEPS), random.Random(0)
     for kind, make_loader in problem.loaders(batches).items():
         figures = in_rounds(functools.partial(one_round, make_loader, shuffler), ROUNDS)
-        yield from ratios(f"Step, one process, {kind}", figures, "µs", 1e6 / STEPS)
+        yield from ratios(kind, figures, "µs", 1e6 / STEPS)
     # The bar has a thread, which would also run in the others' turns.
     with pseudo_terminal() as terminal:
         whole_runs = {
@@ -142,4 +142,4 @@ def measure():
             "torchbay Trainer": timed(with_bar, batches, problem.step, terminal),
         }
         figures = interleaved(whole_runs, ROUNDS_WITH_BAR)
-    yield from ratios("Step with a progress bar, list", figures, "µs", 1e6 / STEPS)
+    yield from ratios("list, with a progress bar", figures, "µs", 1e6 / STEPS)

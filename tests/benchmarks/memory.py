@@ -42,4 +42,4 @@ def measure():
             peak_kibibytes, 10 * STEPS, fits=True
         ),
     }
-    yield from ratios("Peak memory", interleaved(contenders, 5), "MiB", 1 / 1024)
+    yield from ratios("Peak memory", interleaved(contenders, 3), "MiB", 1 / 1024)

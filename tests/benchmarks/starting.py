@@ -84,11 +84,11 @@ def growth_with_data(rounds):
 
 def measure():
     imports = {name: timed(python, "-c", source) for name, source in IMPORTS.items()}
-    yield from ratios("Import", interleaved(imports, 11), "ms", 1e3)
+    yield from ratios("Import", interleaved(imports, 7), "ms", 1e3)
     starts = {name: functools.partial(to_first_step, name) for name in FIRST_STEPS}
-    figures = interleaved(starts, 11)
+    figures = interleaved(starts, 7)
     for name in FABRICS:
         pair = {each: figures[each] for each in (name, "torchbay")}
-        yield from ratios(f"Start to first step, two processes, over {name}", pair, "ms", 1e3)
+        yield from ratios("Start", pair, "ms", 1e3)
     if sys.platform == "linux":  # Only Linux reports PSS.
-        yield from ratios("Memory added by launching two ranks", growth_with_data(3), "MB", 1e-6)
+        yield from ratios("Memory of a launch", growth_with_data(3), "MB", 1e-6)

@@ -13,7 +13,7 @@ from torchbay import Engine
 from torchbay.strategies import DDP
 
 OURS = "torchbay Worker"
-PLAIN, SEARCHING = "torch's DDP", "torch's DDP, find_unused_parameters=True"
+PLAIN, SEARCHING = "DDP", "DDP, searching"
 
 
 @attrs.frozen
@@ -28,7 +28,7 @@ class Case:
 
 FAST = DDP(find_unused_parameters=False)
 CASES = [
-    Case("MLP, find_unused_parameters=False", mlp, tasks.points, 100, 41, FAST),
+    Case("MLP, not searching", mlp, tasks.points, 100, 41, FAST),
     Case("MLP", mlp, tasks.points, 100, 41, DDP()),
     Case("transformer", tasks.transformer, tasks.sentences, 2, 41, DDP()),
 ]
@@ -93,5 +93,5 @@ def measure():
     for case in CASES:
         engine = Engine(accelerator="cpu", devices=2, strategy=case.strategy)
         for kind, figures in engine.spawn(take_turns, case)[0].items():
-            measure = f"Step, two processes, {case.name}, {kind}"
+            measure = f"{case.name}, {kind}"
             yield from ratios(measure, figures, "µs", 1e6 / case.steps)
