@@ -1,18 +1,18 @@
 """The caller's answers about its own modules, with a second import standing for the worker's."""
 
 import importlib.util
-import os
 import sys
 import threading
-from unittest import mock
+import types
 
 import pytest
 
 from torchbay import MisconfigurationException
 from torchbay.launch import pickling
 from torchbay.launch.memory import open_arena
-from torchbay.launch.module_state import Answers, Question, digests_of, variables_of
-from torchbay.launch.sources import Finder, Source
+from torchbay.launch.module_state import Answers, Question, _variables
+from torchbay.launch.sources import Source, Variable
+from torchbay.launch.tasks import Receiver
 
 SETTINGS = """
 import concurrent.futures, enum, functools, threading, torch
@@ -38,11 +38,6 @@ pool, words, weight = concurrent.futures.ThreadPoolExecutor(), {"a", "b"}, torch
 ring = []
 ring.append(ring)
 """
-RANKED = """
-import os, random, types
-def read(name, default): return int(os.getenv(name, default))
-IS_MAIN, SEED, LR = read("RANK", 0) == 0, random.random(), 0.1
-"""
 
 
 @pytest.fixture
@@ -56,29 +51,24 @@ def lab(tmp_path, monkeypatch):
         exec(compile(file.read_text(), str(file), "exec"), vars(module))
         return module
 
-    def fresh(**variables):
-        with mock.patch.dict(os.environ, variables):
-            imported()
-        return digests_of(["lab"])
-
     def sent(source, change=lambda module: None, later=None):
         file.write_text(source)
-        question = Question(("lab",), fresh(RANK="1", WORLD_SIZE="2"), "getenv" in source)
-        theirs = variables_of(["lab"])
-        probed = [fresh(), *(fresh(RANK="0", WORLD_SIZE="2") for _ in range(2))]
+        imported()
+        question, theirs = Question.about(["lab"]), dict(_variables("lab"))
         change(module := imported())
         with open_arena() as arena:
-            answers = Answers(arena, {}, lambda modules: probed)
+            answers = Answers(arena, {})
             if later:
-                answers.note("lab")
+                answers._note("lab")
                 answers.is_running = True
                 later(module)
-            answer = answers.to(question)
-            known = [theirs[each] for each in answer.alike]
-            (changed,) = pickling.load(answer.payload, arena.fileno(), known=known)
+            if isinstance(answer := answers.to(question), Exception):
+                raise answer
+            (changed,) = pickling.load(answer, arena.fileno(), known=theirs)
         sent.theirs = {str(variable): value for variable, value in theirs.items()}
         return {str(variable): value for variable, value in changed.items()}
 
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     return sent
 
 
@@ -153,34 +143,45 @@ def test_a_late_import_gets_the_module_as_it_was_at_the_launch(lab):
         lab(SETTINGS, add, later=add)
 
 
-def test_what_comes_from_the_rank_is_kept_or_refused(lab):
-    assert sorted(lab(RANKED, lambda module: setattr(module, "LR", 1))) == ["lab.LR", "lab.SEED"]
-    for line in (
-        "X = read('WORLD_SIZE', 1)",
-        "X = read('RANK', -1)",
-        "X = os.getenv('RANK') == '0'",
-    ):
-        with pytest.raises(MisconfigurationException, match=r"lab\.X depends on RANK"):
-            lab(RANKED + line)
-    with pytest.raises(MisconfigurationException, match=r"lab\.X depends on RANK"):
-        lab(RANKED + "X = {'main': IS_MAIN}", lambda module: module.X.update(lr=1))
+@pytest.fixture
+def worker(tmp_path, monkeypatch):
+    """Imports the first of some files as a worker would, and gives the modules that it asks for."""
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    sources = {"odd": Source(None, [])}
+
+    def imports(files, changed):
+        def ask(question):
+            asked.extend(question.modules)
+            return pickling.pack("It", changed)
+
+        for number, (name, text) in enumerate(files.items()):
+            (file := tmp_path / f"{number}.py").write_text(text)
+            sources[name] = Source(str(file), None)
+        asked, finder = [], Receiver(1, types.SimpleNamespace(ask=ask), None)._finder
+        finder.provider, finder.sources = "sdk_device", sources
+        importlib.import_module(next(iter(files)))
+        return asked
+
+    yield imports
+    for name in sources:
+        sys.modules.pop(name, None)
 
 
-def test_a_worker_imports_from_the_scripts_files_and_leaves_the_sdk_alone(tmp_path, monkeypatch):
+@pytest.mark.parametrize("line", ["X = rank()", "X = 'WORLD_SIZE' in os.environ"])
+def test_a_variable_that_may_come_from_the_rank_is_refused(worker, line):
     files = {
-        "odd.place": "import sdk_device\n" + RANKED,
-        "sdk_device": "import sdk_core",
-        "sdk_core": "",
+        "odd.place": f"import os\nfrom odd.ranks import rank\n{line}",
+        "odd.ranks": "import os\ndef rank(): return os.getenv('RANK')",
     }
-    finder = Finder((told := []).extend)
-    finder.provider, finder.sources = "sdk_device", {"odd": Source(None, [])}
-    for number, (name, text) in enumerate(files.items()):
-        (file := tmp_path / f"{number}.py").write_text(text)
-        finder.sources[name] = Source(str(file), None)
-    monkeypatch.setattr(sys, "meta_path", [finder, *sys.meta_path])
-    try:
-        importlib.import_module("odd.place")
-    finally:
-        for name in finder.sources:
-            sys.modules.pop(name, None)
-    assert (told, finder.has_read_rank) == (["odd.place"], True)
+    with pytest.raises(MisconfigurationException, match=r"reads RANK.*odd\.place\.X.*torchrun"):
+        worker(files, {Variable("odd.place", ("X",)): 0})
+
+
+def test_a_worker_imports_from_the_scripts_files_and_leaves_the_sdk_alone(worker):
+    files = {
+        "odd.place": "import sdk_device\nX = 1",
+        "sdk_device": "import sdk_core",
+        "sdk_core": "import os\nRANK = os.getenv('RANK')",
+    }
+    assert worker(files, {Variable("odd.place", ("X",)): 2}) == ["odd.place"]
+    assert sys.modules["odd.place"].X == 2

@@ -31,7 +31,7 @@ def returned(value):
 
 def arena_bytes(value):
     with open_arena() as arena:
-        return len(pickling.pack("It", value, arena).layout.contents)
+        return len(pickling.pack("It", value, arena).contents)
 
 
 slices = st.builds(slice, st.integers(0, 40), st.integers(0, 40), st.integers(1, 7))

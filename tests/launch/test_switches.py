@@ -51,7 +51,7 @@ def test_every_switch_that_torch_offers_is_in_the_table():
 # Each is set in turn, and the state so far is taken to a process that starts from the defaults.
 FLIPPING = """
 import os, pickle, sys, torch, warnings
-from torchbay.launch.switches import SWITCHES, TorchSettings
+from torchbay.launch.switches import SWITCHES, read_switches, write_switches
 warnings.simplefilter("ignore")
 
 def in_a_fork(work):
@@ -67,15 +67,15 @@ def in_a_fork(work):
 
 def flipped(switch, value):
     switch.write(value)
-    return TorchSettings.current()
+    return read_switches()
 
 def applied(settings):
-    settings.apply()
-    return TorchSettings.current()
+    write_switches(settings)
+    return read_switches()
 
-start, moved = TorchSettings.current(), 0
+start, moved = read_switches(), 0
 for switch in SWITCHES:
-    old = start.values.get(switch.name)
+    old = start.get(switch.name)
     new = not old if isinstance(old, bool) else None
     if "fp32_precision" in switch.name:
         new = "ieee" if old == "tf32" else "tf32"
@@ -84,8 +84,8 @@ for switch in SWITCHES:
     if new is not None and "opt_einsum" not in switch.name:
         wanted = in_a_fork(lambda: flipped(switch, new))
         moved += wanted != start
-        found = in_a_fork(lambda: applied(wanted)).values
-        assert {name: found.get(name) for name in wanted.values} == wanted.values, switch.name
+        found = in_a_fork(lambda: applied(wanted))
+        assert {name: found.get(name) for name in wanted} == wanted, switch.name
 print(moved)
 """
 

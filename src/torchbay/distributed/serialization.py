@@ -24,54 +24,48 @@ class _Destination:
 _destination: contextvars.ContextVar[_Destination] = contextvars.ContextVar("destination")
 
 
-def pack(what: str, *values: object) -> bytes:
-    """Pickle values that are to be read in turn. What they share stays shared."""
-    stream = io.BytesIO()
-    _dump(what, _Pickler(stream), values)
-    return stream.getvalue()
+def pack(what: str, value: object) -> bytes:
+    """`what` is the subject of the error message, if pickling fails."""
+    return _Pickler().pack(what, value)
 
 
 def pack_without_graph(what: str, value: object) -> tuple[bytes, list[torch.Tensor]]:
     """As `pack`, but leave out the tensors that autograd tracks, and return those apart."""
-    stream = io.BytesIO()
-    pickler = _GraphPickler(stream, value)
-    _dump(what, pickler, [value])
-    return stream.getvalue(), pickler.tracked
-
-
-def _dump(what: str, pickler: pickle.Pickler, values: Sequence[object]) -> None:
-    try:
-        for value in values:
-            pickler.dump(value)
-    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
-        raise MisconfigurationException(
-            f"{what} cannot be sent to another process ({describe_error(error)}). Everything that "
-            "it refers to must be picklable. Create generators, locks and open files inside the "
-            "worker."
-        ) from error
+    pickler = _GraphPickler(value)
+    return pickler.pack(what, value), pickler.tracked
 
 
 # Any: only the sender knows what it sent.
 def unpack(
     packed: bytes, device: torch.device | None = None, tracked: Sequence[torch.Tensor] = ()
 ) -> Any:
-    """The last value. Tensors that left a device land on `device`, or else on the host.
+    """Tensors that left a device land on `device`, or else on the host.
 
     `tracked` stand in for the tensors that `pack_without_graph` left out.
     """
-    stream = io.BytesIO(packed)
-    unpickler = pickle.Unpickler(stream)
     token = _destination.set(_Destination(device, tracked))
     try:
-        while True:
-            value = unpickler.load()
-            if stream.tell() == len(packed):
-                return value
+        return pickle.loads(packed)
     finally:
         _destination.reset(token)
 
 
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream)
+
+    def pack(self, what: str, value: object) -> bytes:
+        try:
+            self.dump(value)
+        except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+            raise MisconfigurationException(
+                f"{what} cannot be sent to another process ({describe_error(error)}). Everything "
+                "that it refers to must be picklable. Create generators, locks and open files "
+                "inside the worker."
+            ) from error
+        return self._stream.getvalue()
+
     def reducer_override(self, obj: object) -> str | tuple[Any, ...]:
         if is_sharded(obj):
             raise TypeError(
@@ -93,8 +87,8 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _GraphPickler(_Pickler):
-    def __init__(self, stream: io.BytesIO, root: object) -> None:
-        super().__init__(stream)
+    def __init__(self, root: object) -> None:
+        super().__init__()
         self._root = root
         self.tracked: list[torch.Tensor] = []
 

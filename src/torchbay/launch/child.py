@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import pickle
 import shutil
 import signal
 import sys
@@ -21,21 +20,6 @@ from torchbay.launch.termination import raise_terminated
 
 #: What a worker says once it has unpacked its task.
 READY = "ready"
-
-
-@attrs.frozen
-class WorkerArgs:
-    """What a process is told first, ahead of its tasks."""
-
-    rank: int
-    folder: str
-    argv: list[str]
-    #: The id of the process that started it.
-    caller: int
-    #: A file descriptor.
-    arena: int
-    #: Whether it waits for further tasks after the first.
-    is_server: bool
 
 
 @attrs.frozen
@@ -82,19 +66,15 @@ class Channel:
                 os.lockf(self._lock_file, os.F_ULOCK, 0)
 
 
-def main(descriptor: int) -> None:
-    parent = Connection(descriptor)
-    try:
-        args: WorkerArgs = parent.recv()
-    except (EOFError, OSError):
-        sys.exit(1)  # The parent has gone, so there is nobody to tell.
-    for each in (descriptor, args.arena):
+def main(rank: int, folder: str, caller: int, descriptor: int, arena: int) -> None:
+    """`caller` is a process's id, and the last two are file descriptors."""
+    for each in (descriptor, arena):
         os.set_inheritable(each, False)
-    threading.Thread(target=_end_with_parent, args=(args,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(caller, folder), daemon=True).start()
     signal.signal(signal.SIGTERM, raise_terminated)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.argv = args.argv
-    channel = Channel(parent, Path(args.folder, f"lock-{args.rank}"))
+    parent = Connection(descriptor)
+    channel = Channel(parent, Path(folder, f"lock-{rank}"))
     reported: list[BaseException] = []
 
     def report(error: BaseException) -> None:
@@ -102,7 +82,7 @@ def main(descriptor: int) -> None:
             reported.append(error)
             # The parent is about to interrupt all workers, and this one must reach its teardown.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-            failure = attrs.evolve(Failure.of(args.rank, error), cause=None)
+            failure = attrs.evolve(Failure.of(rank, error), cause=None)
             _flush()
             with contextlib.suppress(ConnectionError):  # The parent has gone.
                 channel.tell((failure, _packed(error)))
@@ -110,26 +90,24 @@ def main(descriptor: int) -> None:
     try:
         # Imports make a great many objects that never die, and scanning them slows the start.
         gc.disable()
-        from torchbay.launch.arrival import Receiver
         from torchbay.launch.pickling import pack
+        from torchbay.launch.tasks import Receiver
 
-        receiver = Receiver(args.rank, channel, args.arena)
-        packed = parent.recv_bytes()
-        while packed:
-            task = receiver.unpack(pickle.loads(packed))
-            del packed
+        receiver, is_last = Receiver(rank, channel, arena), False
+        while not is_last and (message := parent.recv()):
+            task, is_last = receiver.unpack(message), bool(message.run)
+            del message
             gc.freeze()
             gc.enable()
             channel.tell(READY)
-            result = task(Child(args.rank, args.folder, report))
+            result = task(Child(rank, folder, report))
             _flush()
             channel.tell(pack("The worker's result", result))
-            packed = parent.recv_bytes() if args.is_server else b""
     except BaseException as error:  # noqa: BLE001 - it is sent to the parent, which raises it
         report(error)
         _flush()
-        if os.getppid() != args.caller:  # Its death is the cause, and the folder is still there.
-            _end_with_parent(args)
+        if os.getppid() != caller:  # Its death is the cause, and the folder is still there.
+            _end_with(caller, folder)
         os._exit(1)  # An orderly exit could wait for ever on a collective.
 
 
@@ -147,9 +125,9 @@ def _flush() -> None:
             stream.flush()
 
 
-def _end_with_parent(args: WorkerArgs) -> None:
+def _end_with(caller: int, folder: str) -> None:
     # Not a pipe that closes with the parent, whose loader workers would hold that open.
-    while os.getppid() == args.caller:
+    while os.getppid() == caller:
         time.sleep(0.2)
-    shutil.rmtree(args.folder, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)  # This process leads a group that holds only its own children.

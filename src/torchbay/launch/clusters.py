@@ -1,43 +1,34 @@
 """Jobs that another launcher has started, as their environment variables describe them."""
 
-from __future__ import annotations
-
 import os
 import re
 import zlib
-from typing import ClassVar
 
 import attrs
-from typing_extensions import Self
 
 from torchbay.errors import MisconfigurationException
 
 #: Set in the ranks of a run that torchbay starts. Their ``RANK`` describes no job to join.
 LOCAL_WORKER = "TORCHBAY_LOCAL_WORKER"
+RANK_VARIABLES = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]
 
+_MPIRUN = [f"OMPI_COMM_WORLD_{each}" for each in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
 _LOOPBACK = "127.0.0.1"
 # Below the ports that Linux hands out by itself.
 _PORTS = range(15000, 29000)
 _TASKS_PER_NODE = re.compile(r"(\d{1,9})(?:\(x(\d{1,9})\))?")
-# The last three are MPICH's, MVAPICH's and JSM's.
-_SIZES = (
-    "WORLD_SIZE",
-    "OMPI_COMM_WORLD_SIZE",
-    "PMI_SIZE",
-    "MV2_COMM_WORLD_SIZE",
-    "JSM_NAMESPACE_SIZE",
-)
+#: MPICH's, MVAPICH's and JSM's, which do not say how the processes connect.
+_OTHER_SIZES = ("PMI_SIZE", "MV2_COMM_WORLD_SIZE", "JSM_NAMESPACE_SIZE")
 _TO_RUN_ALONE = "To run this process on its own, set RANK=0 and WORLD_SIZE=1."
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class Cluster:
     """This process's place in a job of several."""
 
     #: What started the job, and the option that sets the processes on each machine.
-    launcher: ClassVar[str]
-    count_option: ClassVar[str]
-
+    launcher: str
+    count_option: str
     rank: int
     size: int
     #: ``None`` where the launcher does not say.
@@ -47,11 +38,6 @@ class Cluster:
     default_host: str | None = None
     #: The same in all processes of the job, and in no other job.
     job_id: str | None = None
-
-    @classmethod
-    def detect(cls) -> Self | None:
-        """The job, if this launcher started this process."""
-        raise NotImplementedError
 
     def address(self) -> tuple[str, int]:
         """The host and the port at which the ranks meet."""
@@ -70,114 +56,80 @@ class Cluster:
             )
         return host, port
 
-    @classmethod
-    def _read(cls, rank: str, size: str, local_rank: str, local_size: str) -> Self:
-        """From the variables of those names, of which the last two may be absent."""
-        names = [rank, local_rank, size, local_size]
-        own, local, total, local_total = map(_number, names)
-        if own is None or total is None or own >= total:
-            raise _invalid_variables(names)
-        if local_total is not None and not (local or 0) < local_total <= total:
-            raise _invalid_variables(names)
-        return cls(rank=own, size=total, local_rank=local, local_size=local_total)
-
-
-class Torchrun(Cluster):
-    launcher, count_option = "torchrun", "--nproc-per-node"
-
-    @classmethod
-    def detect(cls) -> Self | None:
-        if not _has("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
-            return None
-        if _has(LOCAL_WORKER) and not _has("TORCHELASTIC_RUN_ID"):
-            return None
-        return cls._read("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-
-
-class RankVariables(Cluster):
-    launcher, count_option = "The launcher that set WORLD_SIZE", "LOCAL_WORLD_SIZE"
-
-    @classmethod
-    def detect(cls) -> Self | None:
-        if not _has("RANK", "WORLD_SIZE"):
-            return None
-        return cls._read("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-
-
-class OpenMpi(Cluster):
-    launcher, count_option = "mpirun", "-npernode"
-
-    @classmethod
-    def detect(cls) -> Self | None:
-        names = [f"OMPI_COMM_WORLD_{each}" for each in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
-        if not _has(*names[:2]):
-            return None
-        return attrs.evolve(cls._read(*names), job_id=os.environ.get("PMIX_NAMESPACE"))
-
-
-class Slurm(Cluster):
-    launcher, count_option = "srun", "--ntasks-per-node"
-
-    @classmethod
-    def detect(cls) -> Self | None:
-        size = "SLURM_STEP_NUM_TASKS" if _has("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
-        if not _has("SLURM_PROCID", size) or not cls._is_task():
-            return None
-        job = cls._read("SLURM_PROCID", size, "SLURM_LOCALID", "")
-        nodes = _first("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
-        job_id = _first("SLURM_JOB_ID", "SLURM_JOBID")
-        return attrs.evolve(
-            job,
-            local_size=cls._tasks_here(),
-            default_host=nodes and _first_host(nodes),
-            job_id=job_id and f"{job_id}.{_first('SLURM_STEP_ID', 'SLURM_STEPID')}",
-        )
-
-    @staticmethod
-    def _is_task() -> bool:
-        """A batch script and an interactive shell are task 0 as well, but have no peers."""
-        if _number("SLURM_PROCID"):
-            return True
-        if _has("SLURM_PTY_PORT") and os.isatty(0):
-            return False
-        if _first("SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID", "SLURM_STEPID"):
-            return True
-        # A container may pass on only some variables. sbatch sets ENVIRONMENT.
-        return _has("MASTER_ADDR") and os.environ.get("ENVIRONMENT") != "BATCH"
-
-    @staticmethod
-    def _tasks_here() -> int | None:
-        """From a list such as ``2(x3),1``: three nodes with two tasks, and then one with one."""
-        node = _number("SLURM_NODEID")
-        counts = _first("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE")
-        if node is None or counts is None:
-            return None
-        for tasks, repeats in _TASKS_PER_NODE.findall(counts):
-            node -= int(repeats or 1)
-            if node < 0:
-                return int(tasks)
-        return None
-
 
 def detect_cluster() -> Cluster | None:
     """The job that this process belongs to, or ``None`` if it may start workers of its own."""
-    if job := Torchrun.detect():
-        return job
+    if _has(LOCAL_WORKER) and not _has("TORCHELASTIC_RUN_ID"):
+        return None
+    if _has("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        return _read("torchrun", "--nproc-per-node", RANK_VARIABLES)
     if _has(LOCAL_WORKER):
         return None
-    # The innermost launcher first: srun may have started mpirun.
-    for kind in (RankVariables, OpenMpi, Slurm):
-        if found := kind.detect():
-            return found if found.size > 1 else None
+    if job := _innermost_job():
+        return job if job.size > 1 else None
     if _has("LOCAL_RANK", "NODE_RANK"):  # Lightning's own workers, which it joins itself.
         return None
-    for name in _SIZES:
+    for name in ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", *_OTHER_SIZES):
         if (size := _number(name) or 0) > 1:
             raise MisconfigurationException(
                 f"{name}={size} says that this is one of several processes, but its rank is "
                 "unknown. Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT in each process. "
                 f"{_TO_RUN_ALONE}"
             )
+    return None
+
+
+def _innermost_job() -> Cluster | None:
+    """srun may have started mpirun, and either may have started a launcher of the user's."""
+    if _has("RANK", "WORLD_SIZE"):
+        return _read("The launcher that set WORLD_SIZE", "LOCAL_WORLD_SIZE", RANK_VARIABLES)
+    if _has(*_MPIRUN[:2]):
+        return attrs.evolve(_read("mpirun", "-npernode", _MPIRUN), job_id=_first("PMIX_NAMESPACE"))
+    size = "SLURM_STEP_NUM_TASKS" if _has("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
+    if not (_has("SLURM_PROCID", size) and _is_slurm_task()):
+        return None
+    nodes = _first("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    job_id = _first("SLURM_JOB_ID", "SLURM_JOBID")
+    return attrs.evolve(
+        _read("srun", "--ntasks-per-node", ["SLURM_PROCID", size, "SLURM_LOCALID", ""]),
+        local_size=_slurm_tasks_here(),
+        default_host=nodes and _first_host(nodes),
+        job_id=job_id and f"{job_id}.{_first('SLURM_STEP_ID', 'SLURM_STEPID')}",
+    )
+
+
+def _read(launcher: str, count_option: str, names: list[str]) -> Cluster:
+    """`names` hold the rank and the size, and then their local forms, which may be absent."""
+    rank, size, local_rank, local_size = map(_number, names)
+    if rank is None or size is None or rank >= size:
+        raise _invalid_variables(names)
+    if local_size is not None and not (local_rank or 0) < local_size <= size:
+        raise _invalid_variables(names)
+    return Cluster(launcher, count_option, rank, size, local_rank, local_size)
+
+
+def _is_slurm_task() -> bool:
+    """A batch script and an interactive shell are task 0 as well, but have no peers."""
+    if _number("SLURM_PROCID"):
+        return True
+    if _has("SLURM_PTY_PORT") and os.isatty(0):
+        return False
+    if _first("SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID", "SLURM_STEPID"):
+        return True
+    # A container may pass on only some variables. sbatch sets ENVIRONMENT.
+    return _has("MASTER_ADDR") and os.environ.get("ENVIRONMENT") != "BATCH"
+
+
+def _slurm_tasks_here() -> int | None:
+    """From a list such as ``2(x3),1``: three nodes with two tasks, and then one with one."""
+    node = _number("SLURM_NODEID")
+    counts = _first("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE")
+    if node is None or counts is None:
+        return None
+    for tasks, repeats in _TASKS_PER_NODE.findall(counts):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(tasks)
     return None
 
 

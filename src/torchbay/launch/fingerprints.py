@@ -1,14 +1,12 @@
 """Telling whether a variable has the same value in two processes, whatever kind of object it is."""
 
-from __future__ import annotations
-
 import argparse
 import collections
 import enum
 import functools
 import math
 import pickle
-from collections.abc import Mapping
+from collections.abc import Container
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 
 import cloudpickle
@@ -41,17 +39,17 @@ _LARGE = 2**16
 
 
 def fingerprint(
-    value: object, keys: Mapping[int, int] | None = None, *, is_shallow: bool = False
+    value: object, keys: Container[int] = (), *, is_shallow: bool = False
 ) -> str | None:
     """The value's digest, or ``None`` if it has none.
 
     Code counts as its name and its place, and a library's object that does not pickle as its type.
 
-    :param keys: An object whose id is among these counts as that key, and so differs from a copy.
+    :param keys: An object whose id is among these is not read, and differs from a copy.
     :param is_shallow: Whether to pass over what is large, and over all objects of libraries.
     """
     try:
-        return _Namer(keys or {}, is_shallow).digest(value)
+        return _Namer(keys, is_shallow).digest(value)
     except Exception:  # noqa: BLE001 - an object's own `__reduce__` may raise anything
         return None
 
@@ -59,7 +57,7 @@ def fingerprint(
 class _Namer:
     """Gives `digest` a text for each part that plain pickling would get wrong."""
 
-    def __init__(self, keys: Mapping[int, int], is_shallow: bool) -> None:
+    def __init__(self, keys: Container[int], is_shallow: bool) -> None:
         self._keys, self._is_shallow = keys, is_shallow
         self._maps = FileMaps()
         #: By id. The objects are kept, so that no id is used again.
@@ -76,7 +74,7 @@ class _Namer:
         if kind in references.ATOMS:
             return None
         if id(value) in self._keys:
-            return f"key {self._keys[id(value)]}"
+            return "key"
         if isinstance(value, ModuleType):
             return f"module {namespace(value).get('__name__')}"
         if isinstance(value, enum.EnumMeta) and is_own(value.__module__):
@@ -127,7 +125,7 @@ class _Namer:
         held = references.variables(function) if function.__closure__ else {}
         return name + self.digest((*map(held.get, code.co_freevars), function.__defaults__))
 
-    def _of_array(self, array: Tensor | Array) -> str | None:
+    def _of_array(self, array: "Tensor | Array") -> str | None:
         if isinstance(array, Tensor) and (nn.parameter.is_lazy(array) or array.is_nested):
             return None
         form = f"{array.dtype}{tuple(array.shape)}"

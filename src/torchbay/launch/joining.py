@@ -14,7 +14,7 @@ import torch
 from torchbay.core.messages import warn
 from torchbay.distributed.groups import join, require_backend
 from torchbay.errors import MisconfigurationException
-from torchbay.launch.clusters import Cluster, Torchrun
+from torchbay.launch.clusters import RANK_VARIABLES, Cluster
 from torchbay.launch.config import LaunchConfig, Process
 from torchbay.launch.rendezvous import Rendezvous, wait_for_ranks
 from torchbay.launch.termination import Terminated
@@ -57,7 +57,7 @@ def place_in(
 def _warn_of_idle_devices(cluster: Cluster, placement: Placement) -> None:
     present = Backend(placement.name, placement.accelerator).auto_count()
     # torchrun's count is always the user's own, but a scheduler's may be its default.
-    if present > (used := len(placement.parallel_devices)) and not isinstance(cluster, Torchrun):
+    if present > (used := len(placement.parallel_devices)) and cluster.launcher != "torchrun":
         warn(
             f"This machine has {present} devices, but {cluster.launcher} started {used} "
             f"process(es) here, so {present - used} stay idle. Set {cluster.count_option} to "
@@ -132,12 +132,8 @@ def run_in_cluster(config: LaunchConfig, cluster: Cluster, task: Callable[[Proce
 
 def export_variables(cluster: Cluster, rendezvous: Rendezvous) -> list[str]:
     """Add those of torchrun's variables that are absent. Vendors' code and DeepSpeed read them."""
-    values: dict[str, object] = {
-        "RANK": cluster.rank,
-        "WORLD_SIZE": cluster.size,
-        "LOCAL_RANK": rendezvous.local_rank,
-        "LOCAL_WORLD_SIZE": rendezvous.local_size,
-    }
+    numbers = cluster.rank, cluster.size, rendezvous.local_rank, rendezvous.local_size
+    values: dict[str, object] = dict(zip(RANK_VARIABLES, numbers, strict=True))
     with contextlib.suppress(MisconfigurationException):  # The script's own group needs none.
         values["MASTER_ADDR"], values["MASTER_PORT"] = cluster.address()
     added = {name: str(value) for name, value in values.items() if not os.environ.get(name)}

@@ -1,16 +1,13 @@
 """One process for each device: this one as rank 0, and new interpreters as the others."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
-import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,13 +18,12 @@ from torchbay.distributed.routes import LOOPBACK_INTERFACE
 from torchbay.distributed.trees import leaves, map_leaves
 from torchbay.errors import MisconfigurationException
 from torchbay.launch.child import Child
-from torchbay.launch.clusters import LOCAL_WORKER
+from torchbay.launch.clusters import LOCAL_WORKER, RANK_VARIABLES
 from torchbay.launch.config import LaunchConfig, Process
 from torchbay.launch.joining import run_in_cluster
-from torchbay.launch.module_state import Digests, digests_of
-from torchbay.launch.processes import EXIT_SECONDS, Pool
+from torchbay.launch.processes import Pool
 from torchbay.launch.rank_zero import STORE, RankZero
-from torchbay.launch.sources import Finder
+from torchbay.launch.tasks import Run, Task
 from torchbay.launch.termination import DeferredTermination, Terminated, forking_loader_workers
 from torchbay.launch.threads import threads_per_worker
 
@@ -46,14 +42,39 @@ def launch(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
     require_backend(config.backend, devices[0])
     run = functools.partial(_run_rank, config, task)
     own, *others = (_environment(rank, len(devices)) for rank in range(len(devices)))
-    probe = functools.partial(_probe, dict(os.environ), own)
     with _only_run(), Pool(dict(enumerate(others, 1))) as pool:
-        with DeferredTermination() as termination:
-            pool.send_run(config, run, list(devices).__getitem__, probe)
-            pool.wait(lambda: termination.is_requested or (pool.is_ready and not pool.failures))
+        _send_run(pool, run, (config, list(devices).__getitem__), is_rank_0=True)
         with _as_rank_0(own):
-            result = RankZero(pool, config).run(run)
+            (result,) = RankZero(pool, config, run).run()
     return [_on_host(result), *pool.results()]
+
+
+def run_processes(
+    config: LaunchConfig,
+    task: Callable[[Child], R],
+    count: int,
+    device_of: Callable[[int], torch.device],
+) -> list[R]:
+    """Run `task` in `count` new processes, for a runtime in which this one cannot take part.
+
+    Each first calls `device_of` with its number, and then unpacks its tensors onto that device.
+    """
+    # A Jupyter kernel shows their standard error, though that is no terminal.
+    is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    environment = {"TORCHBAY_NOTEBOOK": "1"} if is_notebook else {}
+    with Pool(dict.fromkeys(range(count), environment)) as pool:
+        _send_run(pool, task, (config, device_of), is_rank_0=False)
+        RankZero(pool, config, None).run()
+    return pool.results()
+
+
+def _send_run(pool: Pool, task: Task, run: Run, *, is_rank_0: bool) -> None:
+    with DeferredTermination() as termination:
+        pool.send(task, run)
+        if is_rank_0:
+            pool.answers.note_all()
+        pool.wait(lambda: termination.is_requested or pool.is_ready)
+    pool.answers.is_running = is_rank_0
 
 
 def _run_rank(config: LaunchConfig, task: Callable[[Process], R], child: Child) -> R:
@@ -115,32 +136,25 @@ def _as_rank_0(variables: Mapping[str, str]) -> Iterator[None]:
     finally:
         torch.set_num_threads(threads)
         sys.excepthook = excepthook  # torch's would put "[rank0]:" before each line.
-        _set_variables(before)
-
-
-def _set_variables(variables: Mapping[str, str | None]) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def _environment(rank: int, size: int) -> dict[str, str]:
     threads = min(threads_per_worker(size), torch.get_num_threads())
-    return {
+    return dict(zip(RANK_VARIABLES, map(str, (rank, size, rank, size)), strict=True)) | {
         LOCAL_WORKER: "1",
-        "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
-        "WORLD_SIZE": str(size),
-        "LOCAL_WORLD_SIZE": str(size),
         "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
     }
 
 
-def _on_host(result: R) -> R:
+# Any: the result is the task's.
+def _on_host(result: object) -> Any:
     """As the other ranks' results arrive."""
 
     def is_on_device(each: object) -> bool:
@@ -149,30 +163,4 @@ def _on_host(result: R) -> R:
 
     if not any(map(is_on_device, leaves(result))):
         return result
-    moved: R = map_leaves(result, lambda tensor, _: tensor.detach().cpu(), is_on_device)
-    return moved
-
-
-def _probe(
-    script: Mapping[str, str], main: Mapping[str, str], modules: Sequence[str]
-) -> list[Digests]:
-    """The modules' variables after a fresh import, as `module_state.Probe` describes."""
-    rank_0 = {name: value for name, value in main.items() if name.endswith(("RANK", "SIZE"))}
-    alone = {name: script.get(name) for name in rank_0}
-    with Pool({rank: {} for rank in range(3)}) as pool:
-        task = functools.partial(_import_afresh, modules, [alone, rank_0, rank_0])
-        pool.send_call(task, is_bare=True)
-        pool.wait(lambda: False)
-        pool.join(EXIT_SECONDS)
-    return pool.results()
-
-
-def _import_afresh(
-    modules: Sequence[str], variables: Sequence[Mapping[str, str | None]], child: Child
-) -> Digests:
-    _set_variables(variables[child.rank])
-    (finder,) = (each for each in sys.meta_path if isinstance(each, Finder))
-    finder.on_import = lambda names: None
-    for module in modules:
-        importlib.import_module(module)
-    return digests_of(modules)
+    return map_leaves(result, lambda tensor, _: tensor.detach().cpu(), is_on_device)

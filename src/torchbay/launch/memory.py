@@ -1,12 +1,11 @@
 """The bytes of tensors and arrays, which travel beside a pickle and not in it.
 
 Ranges that overlap travel as one block, so views stay views. On the way to the workers, blocks go
-into one file that has no name, which each worker maps copy on write.
+into one file that has no name, the arena, which each worker maps copy on write.
 """
 
-from __future__ import annotations
-
 import ctypes
+import functools
 import io
 import mmap
 import os
@@ -32,42 +31,21 @@ def open_arena() -> BinaryIO:
     return tempfile.TemporaryFile()
 
 
-@attrs.frozen
+@attrs.define
 class Block:
-    #: ``None`` for the bytes that were written with the pickle.
-    file: FileMap | None
-    offset: int
+    """A range of memory. `Spans.write` turns its address into an offset in a file."""
+
+    start: int
     size: int
-    is_copied: bool
+    #: Where each of its spans starts in it, by the number that `Spans.add` gave.
+    spans: dict[int, int]
+    #: The storages, or the base arrays, that those belong to.
+    storages: set[int]
+    #: ``None`` for the bytes that were written with the pickle.
+    file: FileMap | None = None
+    is_copied: bool = False
     #: Whether the copy is in shared memory, through which a process steers its loader workers.
     is_shared: bool = False
-
-
-@attrs.frozen
-class Place:
-    block: int
-    offset: int
-
-
-@attrs.frozen
-class Layout:
-    """Where the spans of one pickle are."""
-
-    blocks: list[Block]
-    #: By the number that `Spans.add` gave.
-    places: list[Place]
-    #: The bytes themselves, or their range in the arena.
-    contents: bytes | range
-
-
-@attrs.frozen
-class _Span:
-    address: int
-    end: int
-    #: The same for the views of one storage.
-    storage: int
-    #: Keeps the memory alive.
-    owner: object
 
 
 class Spans:
@@ -79,115 +57,81 @@ class Spans:
         self.resizable: set[int] = set()
         #: Storages that are in shared memory.
         self.shared: set[int] = set()
-        self._spans: list[_Span] = []
+        self._spans: list[tuple[int, int, int, int, object]] = []
 
     def add(self, owner: object, address: int, size: int, storage: int) -> int:
-        self._spans.append(_Span(address, address + size, storage, owner))
+        """`owner` keeps the memory alive, and `storage` is the same for all views of it."""
+        self._spans.append((address, len(self._spans), size, storage, owner))
         return len(self._spans) - 1
 
-    def write(self, arena: BinaryIO | None) -> Layout:
-        """Without an arena, all bytes go into the layout, those of mapped files too."""
+    def write(self, arena: BinaryIO | None) -> tuple[list[Block], bytes | range]:
+        """The blocks, and their range in the arena. Without an arena, the bytes themselves."""
         inline = io.BytesIO()
-        sink = inline if arena is None else arena
+        sink = arena or inline
         start = _round_up(sink.seek(0, os.SEEK_END), mmap.ALLOCATIONGRANULARITY)
-        blocks: list[Block] = []
-        places: dict[int, Place] = {}
-        used = 0
-        for members in self._overlapping():
-            spans = [self._spans[each] for each in members]
-            address = spans[0].address
-            size = max(span.end for span in spans) - address
-            for member, span in zip(members, spans, strict=True):
-                places[member] = Place(len(blocks), span.address - address)
-            if arena is not None and (found := self.file_maps.find(address, size)):
-                blocks.append(Block(found.file, address - found.address, size, is_copied=False))
+        blocks, used = self._blocks(), 0
+        for block in blocks:
+            if arena and (found := self.file_maps.find(block.start, block.size)):
+                block.file, block.start = found.file, block.start - found.address
                 continue
-            is_own = arena is None or any(span.storage in self.resizable for span in spans)
-            used = _round_up(used, _ALIGNMENT)
-            is_copied = is_own or size < _SHARED_BYTES
-            is_shared = arena is not None and any(span.storage in self.shared for span in spans)
-            blocks.append(Block(None, used, size, is_copied, is_copied and is_shared))
-            sink.seek(start + used)
-            used += sink.write(_memory(address, size))
+            is_own = not arena or bool(block.storages & self.resizable)
+            block.is_copied = is_own or block.size < _SHARED_BYTES
+            block.is_shared = bool(arena and block.storages & self.shared)
+            memory = _memory(block.start, block.size)
+            block.start = _round_up(used, _ALIGNMENT)
+            sink.seek(start + block.start)
+            used = block.start + sink.write(memory)
         sink.flush()
-        contents = inline.getvalue() if arena is None else range(start, start + used)
-        return Layout(blocks, [places[each] for each in range(len(places))], contents)
+        return blocks, range(start, start + used) if arena else inline.getvalue()
 
-    def _overlapping(self) -> list[list[int]]:
-        groups: list[list[int]] = []
-        end, storage = -1, 0
-        for number, span in sorted(enumerate(self._spans), key=lambda pair: pair[1].address):
-            if span.address > end or (span.address == end and span.storage != storage):
-                groups.append([])
-            groups[-1].append(number)
-            end, storage = max(end, span.end), span.storage
-        return groups
+    def _blocks(self) -> list[Block]:
+        blocks: list[Block] = []
+        end = -1
+        for address, number, size, storage, _ in sorted(self._spans):
+            if address > end or (address == end and storage not in blocks[-1].storages):
+                blocks.append(Block(address, 0, {}, set()))
+            block, end = blocks[-1], max(end, address + size)
+            block.size, block.spans[number] = end - block.start, address - block.start
+            block.storages.add(storage)
+        return blocks
 
 
 @attrs.frozen
-class Window:
-    """A span's first byte, for NumPy."""
+class Span:
+    """A span in the process that reads the pickle."""
 
-    buffer: mmap.mmap | memoryview
+    block: Block
+    #: The block's bytes, and the map or the pickle that they came from.
+    tensor: torch.Tensor
+    source: mmap.mmap | bytes
+    #: Where the span starts among them.
     offset: int
 
 
-class SpanReader:
-    """The spans of a layout, in the process that reads the pickle."""
+def read(blocks: list[Block], contents: bytes | range, arena: int | None) -> dict[int, Span]:
+    """By their numbers. `arena` is the file's descriptor."""
+    own: mmap.mmap | bytes = contents if isinstance(contents, bytes) else b""
+    if isinstance(contents, range) and contents and arena is not None:
+        own = mmap.mmap(arena, len(contents), access=mmap.ACCESS_COPY, offset=contents.start)
+    spans, opened = {}, functools.cache(FileMap.open)
+    for block in blocks:
+        source = opened(block.file) if block.file else own
+        tensor = _bytes(block, source)
+        spans.update({key: Span(block, tensor, source, at) for key, at in block.spans.items()})
+    return spans
 
-    def __init__(self, layout: Layout, arena: int | None) -> None:
-        self._layout = layout
-        self._files: dict[FileMap, mmap.mmap] = {}
-        self._tensors: dict[int, torch.Tensor] = {}
-        self._own: mmap.mmap | memoryview = memoryview(b"")
-        if isinstance(contents := layout.contents, bytes):
-            self._own = memoryview(contents)
-        elif contents and arena is not None:
-            size, start = len(contents), contents.start
-            self._own = mmap.mmap(arena, size, access=mmap.ACCESS_COPY, offset=start)
 
-    def file(self, span: int) -> FileMap | None:
-        return self._layout.blocks[self._layout.places[span].block].file
-
-    def window(self, span: int) -> Window:
-        place = self._layout.places[span]
-        block = self._layout.blocks[place.block]
-        if block.is_copied:
-            return Window(self._bytes(place.block).numpy().data, place.offset)
-        return Window(self._source(block), block.offset + place.offset)
-
-    def storage(self, span: int, itemsize: int) -> tuple[torch.UntypedStorage, int]:
-        """The storage, and the span's offset in it, in items."""
-        place = self._layout.places[span]
-        whole = self._bytes(place.block)
-        if lead := place.offset % itemsize:  # It overlaps bytes that start between two items.
-            whole = torch.from_numpy(whole.numpy()[lead:])
-        return whole.untyped_storage(), place.offset // itemsize
-
-    def _source(self, block: Block) -> mmap.mmap | memoryview:
-        if block.file is None:
-            return self._own
-        if block.file not in self._files:
-            self._files[block.file] = block.file.open()
-        return self._files[block.file]
-
-    def _bytes(self, number: int) -> torch.Tensor:
-        if number not in self._tensors:
-            block = self._layout.blocks[number]
-            source = np.frombuffer(self._source(block), np.uint8, block.size, block.offset)
-            if block.is_copied:
-                tensor = torch.empty(block.size, dtype=torch.uint8, device="cpu")
-                if block.is_shared:
-                    tensor.untyped_storage().share_memory_()
-                ctypes.memmove(tensor.data_ptr(), source.ctypes.data, block.size)
-            elif source.flags.writeable:
-                tensor = torch.from_numpy(source)
-            else:
-                with warnings.catch_warnings():  # The script was told when it made the tensor.
-                    warnings.simplefilter("ignore")
-                    tensor = torch.from_numpy(source)
-            self._tensors[number] = tensor
-        return self._tensors[number]
+def _bytes(block: Block, source: mmap.mmap | bytes) -> torch.Tensor:
+    array = np.frombuffer(source, np.uint8, block.size, block.start)
+    if block.is_copied:
+        tensor = torch.empty(block.size, dtype=torch.uint8, device="cpu")
+        if block.is_shared:
+            tensor.untyped_storage().share_memory_()
+        ctypes.memmove(tensor.data_ptr(), array.ctypes.data, block.size)
+        return tensor
+    with warnings.catch_warnings():  # If it is read-only, the script was told of that.
+        warnings.simplefilter("ignore")
+        return torch.from_numpy(array)
 
 
 def _memory(address: int, size: int) -> memoryview:

@@ -1,4 +1,4 @@
-"""What the script has changed in installed libraries. Plain values are sent; the rest is refused.
+"""What the script has changed in installed libraries, which is sent or refused.
 
 A library also changes its own variables as it runs, and to copy those would break it. So only the
 places that the user's code assigns to, or that hold the user's code, are compared.
@@ -9,12 +9,10 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-import importlib
 import linecache
 import sys
 import warnings
 from collections.abc import Collection, Iterator
-from types import FunctionType
 
 import attrs
 import torch
@@ -24,10 +22,10 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from torchbay.core.messages import first_names
 from torchbay.launch.fingerprints import fingerprint
-from torchbay.launch.module_state import Variable
-from torchbay.launch.references import ATOMS
+from torchbay.launch.pickling import can_pickle
+from torchbay.launch.references import ATOMS, home
 from torchbay.launch.refusals import not_sent
-from torchbay.launch.sources import is_own, namespace
+from torchbay.launch.sources import Variable, is_library, namespace
 
 # Their hooks only show errors and warnings.
 _REPORTERS = ("sys", "threading", "warnings")
@@ -35,33 +33,40 @@ _REPORTERS = ("sys", "threading", "warnings")
 
 @attrs.frozen
 class Patches:
-    values: dict[Variable, object] = attrs.field(factory=dict)
-    #: For all that is no plain value.
+    #: What each place must hold in the end.
     digests: dict[Variable, str | None] = attrs.field(factory=dict)
-    #: The user's modules that define these. Importing one may patch the same again.
+    #: The user's modules that define some of that. Importing one may patch the same again.
     modules: list[str] = attrs.field(factory=list)
     #: The classes of the active torch function modes and dispatch modes.
     modes: list[str] = attrs.field(factory=list)
     default_device: str = "cpu"
 
     @classmethod
-    def current(cls, modules: Collection[str]) -> Patches:
-        """Those that the script and `modules` have made."""
+    def find(cls, modules: Collection[str]) -> tuple[Patches, dict[Variable, object]]:
+        """Those that the script and `modules` have made, and the values to send with the task.
+
+        These are plain values and the script's own code. The library may rely on the identity of
+        any other object.
+        """
         own = ["__main__", *modules]
         assigned = (pair for module in own for pair in _assigned_by(module))
         found = dict([*_holding_code_of(set(own)), *assigned])
-        values = {each: value for each, value in found.items() if type(value) in ATOMS}
-        digests = {each: fingerprint(each.get()) for each in found if each not in values}
-        homes = set(map(_home, found.values()))
+        found = {each: value for each, value in found.items() if each.module not in _REPORTERS}
+        values = {
+            each: value
+            for each, value in found.items()
+            if type(value) in ATOMS or (home(value) == "__main__" and can_pickle(value))
+        }
+        homes = set(map(home, found.values()))
+        defining = [each for each in modules if each in homes]
         # ``torch.get_default_device()`` would start the device's runtime.
         devices = ["cpu", *(each.device for each in _modes() if isinstance(each, DeviceContext))]
-        defining = [each for each in modules if each in homes]
-        return cls(values, digests, defining, _mode_names(), str(devices[-1]))
+        digests = {each: _digest_here(each) for each in found}
+        return cls(digests, defining, _mode_names(), str(devices[-1])), values
 
-    def apply(self, device: torch.device | None) -> None:
+    def apply(self, values: dict[Variable, object], device: torch.device | None) -> None:
         """In the worker, once it has imported `modules` and what its task needs."""
-        for variable, value in self.values.items():
-            importlib.import_module(variable.module)
+        for variable, value in values.items():
             variable.set(value)
         if (default := torch.device(self.default_device)).type != "cpu":
             is_own_kind = device is not None and device.type == default.type
@@ -94,21 +99,14 @@ def _mode_names() -> list[str]:
 
 def _digest_here(variable: Variable) -> str | None:
     try:
-        importlib.import_module(variable.module)
         return fingerprint(variable.get())
     except (ImportError, AttributeError):
         return "absent"
 
 
-def _is_library(name: str) -> bool:
-    variables = namespace(sys.modules.get(name))
-    is_imported = variables.get("__name__") == name and variables.get("__spec__") is not None
-    return is_imported and name not in _REPORTERS and not is_own(name)
-
-
 def _holding_code_of(own: set[str]) -> Iterator[tuple[Variable, object]]:
     """The places in libraries, and in their classes, that hold a function or class from `own`."""
-    for name in filter(_is_library, list(sys.modules)):
+    for name in filter(is_library, list(sys.modules)):
         variables = namespace(sys.modules[name])
         holders: list[tuple[tuple[str, ...], dict[str, object]]] = [((), variables.copy())]
         for key, value in holders[0][1].items():
@@ -116,15 +114,8 @@ def _holding_code_of(own: set[str]) -> Iterator[tuple[Variable, object]]:
                 holders.append(((key,), dict(vars(value))))
         for path, members in holders:
             for key, value in members.items():
-                if _home(value) in own and key != "_":
-                    yield Variable(name, path, key), value
-
-
-def _home(value: object) -> str | None:
-    if type(value) is FunctionType:  # Not `__module__`, which a decorator copies.
-        return value.__globals__.get("__name__")
-    home = vars(value).get("__module__") if issubclass(type(value), type) else None
-    return home if isinstance(home, str) else None
+                if home(value) in own and key != "_":
+                    yield Variable(name, (*path, key)), value
 
 
 def _assigned_by(module: str) -> Iterator[tuple[Variable, object]]:
@@ -137,13 +128,14 @@ def _assigned_by(module: str) -> Iterator[tuple[Variable, object]]:
         for step in path:
             holder = _members(holder).get(step)
         if isinstance(holder, type):
-            variable = Variable(holder.__module__, tuple(holder.__qualname__.split(".")), name)
+            variable = Variable(holder.__module__, (*holder.__qualname__.split("."), name))
         else:
-            variable = Variable(namespace(holder).get("__name__", ""), (), name)
+            variable = Variable(namespace(holder).get("__name__", ""), (name,))
         # A property, as torch's switches are, is not among the members.
-        if name in _members(holder) and _is_library(variable.module):
+        if name in _members(holder) and is_library(variable.module):
             with contextlib.suppress(AttributeError):  # The class is local to a function.
-                yield variable, variable.get()
+                variable.get()  # Raises if it is out of reach.
+                yield variable, _members(holder)[name]
 
 
 def _members(holder: object) -> dict[str, object]:

@@ -1,7 +1,5 @@
 """The launcher's pickler. It extends cloudpickle's to keep what that or torch would drop."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib
@@ -16,7 +14,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence, Set
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import attrs
 import cloudpickle
@@ -26,10 +24,16 @@ from torch import nn
 from typing_extensions import Format, get_annotations
 
 from torchbay.core.messages import describe_error
-from torchbay.launch import references, rewrapping, tensors
-from torchbay.launch.memory import Layout, SpanReader, Spans
+from torchbay.launch import memory, references, rewrapping, tensors
 from torchbay.launch.refusals import NotSentError, not_sent
-from torchbay.launch.sources import cannot_be_imported, is_own, namespace
+from torchbay.launch.sources import (
+    Variable,
+    cannot_be_imported,
+    in_libraries,
+    is_library,
+    is_own,
+    namespace,
+)
 
 # A class that went by value must come back as itself: cloudpickle would overwrite its methods
 # with copies, which no longer see the script's variables. The key is its id in the caller.
@@ -49,13 +53,18 @@ SINGLETONS = {
         "dataclasses:_HAS_DEFAULT_FACTORY",  # Among the defaults of a dataclass's `__init__`.
     )
 }
+#: By id, the objects that the reader has already, and where it has them.
+Keys: TypeAlias = Mapping[int, Variable]
+
 _CACHED_FUNCTION = type(functools.cache(print))
 
 
 @attrs.frozen
 class Payload:
     pickled: bytes
-    layout: Layout
+    blocks: list[memory.Block]
+    #: Their bytes, or their range in the arena.
+    contents: bytes | range
 
 
 class Packer:
@@ -63,12 +72,9 @@ class Packer:
 
     :param what: The subject of the error message, if pickling fails.
     :param arena: Takes the bytes of tensors on their way to workers. Results have none.
-    :param keys: By id, the objects that the reader has already, and its keys for them.
     """
 
-    def __init__(
-        self, what: str, arena: BinaryIO | None = None, keys: Mapping[int, int] | None = None
-    ) -> None:
+    def __init__(self, what: str, arena: BinaryIO | None = None, keys: Keys | None = None) -> None:
         self._what, self._arena, self._stream = what, arena, io.BytesIO()
         self._pickler = _KeyedPickler(self._stream, keys) if keys else _Pickler(self._stream)
         self._pickler.is_returning = arena is None
@@ -93,18 +99,18 @@ class Packer:
 
     def finish(self) -> Payload:
         self._pickler.dump(dict(self._pickler.classes))
-        return Payload(self._stream.getvalue(), self._pickler.spans.write(self._arena))
+        return Payload(self._stream.getvalue(), *self._pickler.spans.write(self._arena))
 
 
 def pack(
-    what: str, value: object, arena: BinaryIO | None = None, keys: Mapping[int, int] | None = None
+    what: str, value: object, arena: BinaryIO | None = None, keys: Keys | None = None
 ) -> Payload:
     packer = Packer(what, arena, keys)
     packer.add(value)
     return packer.finish()
 
 
-def can_pickle(value: object, keys: Mapping[int, int] | None = None) -> bool:
+def can_pickle(value: object, keys: Keys | None = None) -> bool:
     try:
         Packer("It", keys=keys).add(value)
     except NotSentError:
@@ -117,27 +123,27 @@ def load(
     payload: Payload,
     arena: int | None = None,
     device: torch.device | None = None,
-    known: Sequence[object] = (),
+    known: Mapping[Variable, object] | None = None,
 ) -> list[Any]:
     """The values that were added.
 
     :param arena: The file's descriptor.
     :param device: Gets the tensors that were on a device of its kind.
-    :param known: The objects that the sender left out, by their keys.
+    :param known: The values of keys that are not set yet.
     """
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, key: int) -> object:
-            return known[key]
+        def persistent_load(self, key: Variable) -> object:
+            return known[key] if known and key in known else key.get()
 
     stream, values = io.BytesIO(payload.pickled), []
     unpickler = Unpickler(stream)
-    token = tensors.load_context.set(tensors.LoadContext(SpanReader(payload.layout, arena), device))
+    token = tensors.reading.set((memory.read(payload.blocks, payload.contents, arena), device))
     try:
         while stream.tell() < len(payload.pickled):
             values.append(unpickler.load())
     finally:
-        tensors.load_context.reset(token)
+        tensors.reading.reset(token)
     _received_classes.update({kind: key for key, kind in values.pop().items()})
     return values
 
@@ -145,7 +151,7 @@ def load(
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream)
-        self.spans = Spans()
+        self.spans = memory.Spans()
         self.is_returning = False
         self.classes: dict[int, type] = {}
         #: The one to blame for a failure.
@@ -189,15 +195,20 @@ class _Pickler(cloudpickle.Pickler):
                 function.__annotate__ = annotate  # type: ignore[attr-defined,unused-ignore]
         if reduced is NotImplemented:
             return reduced
-        return rewrapping.reduce_function(function) or reduced
+        return rewrapping.reduce_function(function) or _reduce_replaced(function) or reduced
 
     def _reduce_class(self, kind: type) -> Any:
         if self.is_returning and kind in _received_classes:
             return _sent_class, (_received_classes[kind],)
         reduced = super().reducer_override(kind)
-        if reduced is not NotImplemented and (home := _library_that_has(kind)):
-            return pkgutil.resolve_name, (f"{home}:{kind.__name__}",)
-        if reduced is not NotImplemented and not self.is_returning:
+        if reduced is NotImplemented:
+            return reduced
+        # An extension's class often names a module that lacks it, and a copy of it would not work.
+        if not is_own(kind.__module__) and (home := in_libraries([kind]).get(id(kind))):
+            return home.get, ()
+        if replaced := _reduce_replaced(kind):
+            return replaced
+        if not self.is_returning:
             _sent_classes[id(kind)] = self.classes[id(kind)] = kind
         return reduced
 
@@ -208,24 +219,34 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _KeyedPickler(_Pickler):
-    def __init__(self, stream: io.BytesIO, keys: Mapping[int, int]) -> None:
+    def __init__(self, stream: io.BytesIO, keys: Keys) -> None:
         super().__init__(stream)
         self._keys = keys
 
-    def persistent_id(self, obj: object) -> int | None:
+    def persistent_id(self, obj: object) -> Variable | None:
         return self._keys.get(id(obj))
 
 
-def _library_that_has(kind: type) -> str | None:
-    """An extension's class often names a module that lacks it, and a copy of it would not work."""
-    if is_own(kind.__module__):
-        return None
-    homes = (
-        name
-        for name, module in list(sys.modules.items())
-        if namespace(module).get(kind.__name__) is kind and namespace(module).get("__file__")
-    )
-    return min((each for each in homes if not is_own(each)), key=len, default=None)
+def _reduce_replaced(code: FunctionType | type) -> tensors.Reduced | None:
+    """A library's function or class whose name the script has given to its own goes by that name.
+
+    A patch often calls it, and a copy would have its own copies of the library's variables.
+    """
+    variable = Variable(code.__module__, tuple(code.__qualname__.split(".")))
+    if is_library(variable.module) and references.home(code) != "__main__":
+        with contextlib.suppress(AttributeError):  # It is local to a function.
+            if references.home(variable.get()) == "__main__":
+                return _not_yet_replaced, (variable,)
+    return None
+
+
+def _not_yet_replaced(variable: Variable) -> object:
+    if references.home(code := variable.get()) == "__main__":
+        raise not_sent(
+            f"The script has patched {variable}, and a rank needs the original during the run",
+            "Patch it in an imported module",
+        )
+    return code
 
 
 @contextlib.contextmanager

@@ -1,7 +1,5 @@
 """Running rank 0 in the calling process, while a thread watches the other ranks."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os
@@ -12,18 +10,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
-
-import attrs
 
 from torchbay.distributed.groups import abort_groups
 from torchbay.launch.child import Child
 from torchbay.launch.config import LaunchConfig
 from torchbay.launch.failures import Failure
-from torchbay.launch.processes import EXIT_SECONDS, SETTLE_SECONDS, Pool
+from torchbay.launch.processes import SETTLE_SECONDS, Pool
+from torchbay.launch.tasks import Task
 from torchbay.launch.termination import Terminated, raise_terminated
-
-R = TypeVar("R")
 
 #: The name of the ranks' store, in the pool's folder.
 STORE = "store"
@@ -42,21 +36,16 @@ class _PeerFailed(BaseException):
     """Ends rank 0's work. The user's ``except Exception`` must not catch it."""
 
 
-@attrs.frozen
-class _Verdict:
-    """The state of the ranks at a failure, before they were ended."""
-
-    first: Failure
-    busy: list[int]
-    returned: list[int]
-
-
 class RankZero:
-    def __init__(self, pool: Pool, config: LaunchConfig) -> None:
-        self._pool, self._config = pool, config
+    """Runs a task as rank 0 beside workers that are ready. Without a task, it only watches them."""
+
+    def __init__(self, pool: Pool, config: LaunchConfig, task: Task | None) -> None:
+        self._pool, self._config, self._task = pool, config, task
+        self._results: list[object] = []
         self._failure: Failure | None = None
-        self._verdict: _Verdict | None = None
-        self._has_returned, self._is_over = False, threading.Event()
+        #: The first failure, and the ranks that were busy or had returned before they were ended.
+        self._verdict: tuple[Failure, list[int], list[int]] | None = None
+        self._is_over = threading.Event()
         self._may_interrupt = False
         self._handled_before = sys.exc_info()[1]
         self._signals: set[int] = set()
@@ -64,18 +53,18 @@ class RankZero:
         self._crash: BaseException | None = None
         self._wakeups, self._wakeup_writer = socket.socketpair()
 
-    def run(self, task: Callable[[Child], R]) -> R:
-        """Run `task` as rank 0 beside workers that are ready, and wait for them to return."""
+    def run(self) -> list[object]:
+        """The task's result, if there is a task, once the workers have returned too."""
         watcher = threading.Thread(target=self._watch, name="torchbay-watcher", daemon=True)
-        self._pool.answers.is_running = True
-        results: list[R] = []
         with self._wakeups, self._wakeup_writer, self._hearing_signals():
             watcher.start()
             try:
                 try:
-                    self._may_interrupt = True
-                    results.append(task(Child(0, self._pool.folder, self._report)))
-                    self._may_interrupt, self._has_returned = False, True
+                    if self._task:
+                        self._may_interrupt = True
+                        self._results.append(self._task(Child(0, self._pool.folder, self._report)))
+                    while not self._task and self._pool.busy and self._failed_at == math.inf:
+                        time.sleep(0.05)
                 finally:
                     self._may_interrupt = False
             except BaseException as error:  # noqa: BLE001 - raised below, once the rest have ended
@@ -84,8 +73,7 @@ class RankZero:
                 self._is_over.set()
                 self._wait_for(watcher)
         self._raise_any_error()
-        self._pool.join(EXIT_SECONDS)
-        return results[0]
+        return self._results
 
     def _wait_for(self, watcher: threading.Thread) -> None:
         """The thread hears Ctrl-C too, and has the pool until it has ended the workers."""
@@ -108,15 +96,15 @@ class RankZero:
         if signal.SIGINT in self._signals:
             raise KeyboardInterrupt
         # A rank that ends on SIGTERM makes its peers raise, which is no failure.
-        if signal.SIGTERM in self._signals and (not verdict or verdict.first.is_termination):
+        if signal.SIGTERM in self._signals and (not verdict or verdict[0].is_termination):
             raise Terminated(was_deferred=True)
         if verdict:
-            first = verdict.first
+            first, busy, returned = verdict
             # Where all ranks raise alike, the caller gets its own exception and not a copy.
             is_alike = own and own.cause and type(own.cause) is type(first.cause)
             if own and is_alike and not isinstance(own.cause, RuntimeError):
                 first = own
-            raise first.as_error(verdict.busy, verdict.returned)
+            raise first.as_error(busy, returned)
 
     @contextlib.contextmanager
     def _hearing_signals(self) -> Iterator[None]:
@@ -162,12 +150,10 @@ class RankZero:
         pool = self._pool
         try:
             pool.poll_until(lambda: self._must_end() or (self._is_over.is_set() and not pool.busy))
-            pool.poll_until(lambda: bool(self._failure) and not pool.busy, self._settle_seconds())
-            if failures := self._failures():
-                busy = [0] * (not self._failure and not self._has_returned) + pool.busy
-                self._verdict = _Verdict(
-                    failures[0], busy, [0] * self._has_returned + pool.returned
-                )
+            if self._first_failure():
+                pool.poll_until(lambda: not self._busy(), SETTLE_SECONDS)
+            if first := self._first_failure():
+                self._verdict = first, self._busy(), [0] * len(self._results) + pool.returned
             elif not self._must_end():
                 return
         except BaseException as error:  # noqa: BLE001 - such as a handler's, for the caller
@@ -178,25 +164,23 @@ class RankZero:
         self._stop_rank_0()
         ending.join()
 
-    def _failures(self) -> list[Failure]:
+    def _first_failure(self) -> Failure | None:
         found = [*self._pool.failures, *filter(None, [self._failure])]
-        return sorted(found, key=lambda failure: failure.time)
+        return min(found, key=lambda failure: failure.time, default=None)
 
-    def _settle_seconds(self) -> float:
-        return SETTLE_SECONDS if self._failures() else 0
+    def _busy(self) -> list[int]:
+        return [0] * bool(self._task and not self._failure and not self._results) + self._pool.busy
 
     def _must_end(self) -> bool:
         self._hear_signals()
+        first = self._first_failure()
         is_late = time.monotonic() - self._terminated_at > self._config.grace_seconds
-        if is_late and not self._failures():
+        if is_late and not first:
             self._failure = Failure.of(0, Terminated())
         if is_late or signal.SIGINT in self._signals:
             return True
         is_asked = signal.SIGTERM in self._signals
-        return any(
-            not (each.was_deferred or (is_asked and each.is_termination))
-            for each in self._failures()[:1]
-        )
+        return first is not None and not (first.was_deferred or (is_asked and first.is_termination))
 
     def _hear_signals(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -223,7 +207,7 @@ class RankZero:
                 has_aborted = True
                 threading.Thread(target=abort_groups, daemon=True).start()
             if is_on_device and waited > _LAST_RESORT_SECONDS:
-                said = self._verdict.first.as_error([], []) if self._verdict else "Interrupted."
+                said = self._verdict[0].as_error([], []) if self._verdict else "Interrupted."
                 print(f"{said}\nRank 0 is stuck on its device.", file=sys.stderr, flush=True)
                 self._pool.close()
                 os._exit(1)

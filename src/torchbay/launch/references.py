@@ -1,7 +1,5 @@
 """What an object refers to, under the names that its author would use."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dis
@@ -25,6 +23,16 @@ def variables(function: FunctionType) -> dict[str, object]:
         with contextlib.suppress(ValueError):  # It is not assigned yet.
             found[name] = cell.cell_contents
     return found
+
+
+def home(value: object) -> str | None:
+    """The module that defines it, if it is a function or a class."""
+    if type(value) is staticmethod or type(value) is classmethod:
+        return home(value.__func__)
+    if type(value) is FunctionType:  # Not `__module__`, which a decorator copies.
+        return value.__globals__.get("__name__")
+    name = vars(value).get("__module__") if issubclass(type(value), type) else None
+    return name if isinstance(name, str) else None
 
 
 def attributes(value: object) -> dict[str, object]:

@@ -1,7 +1,5 @@
 """The script's own modules, as against installed ones, and how a worker imports them."""
 
-from __future__ import annotations
-
 import functools
 import importlib.machinery
 import importlib.util
@@ -10,18 +8,16 @@ import os
 import site
 import sys
 import sysconfig
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import attrs
-import psutil
+
+from torchbay.launch.clusters import RANK_VARIABLES
 
 _SCRIPT_NAMES = ("__main__", "__mp_main__")
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 @attrs.frozen
@@ -30,6 +26,25 @@ class Source:
     file: str | None
     #: A package's ``__path__``.
     folders: list[str] | None
+
+
+@attrs.frozen
+class Variable:
+    """A place that has the same name in every process."""
+
+    module: str
+    #: The attributes that lead from the module to it.
+    path: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return ".".join((self.module, *self.path))
+
+    def get(self) -> object:
+        module: object = sys.modules.get(self.module) or importlib.import_module(self.module)
+        return functools.reduce(getattr, self.path, module)
+
+    def set(self, value: object) -> None:
+        setattr(Variable(self.module, self.path[:-1]).get(), self.path[-1], value)
 
 
 # Any: a module's variables.
@@ -53,6 +68,25 @@ def is_own(name: str) -> bool:
         and name.partition(".")[0] != "torchbay"
         and os.path.isabs(file)  # noqa: PTH117 - this runs for thousands of modules
     )
+
+
+def is_library(name: str) -> bool:
+    variables = namespace(sys.modules.get(name))
+    is_imported = variables.get("__name__") == name and variables.get("__spec__") is not None
+    return is_imported and not is_own(name)
+
+
+def in_libraries(values: Iterable[object]) -> dict[int, Variable]:
+    """By id, a library's public name for each of these objects that has one."""
+    wanted, found = set(map(id, values)), {}
+    # The shortest name is written last.
+    for module in sorted(filter(is_library, list(sys.modules) if wanted else ()), key=len)[::-1]:
+        for name, value in namespace(sys.modules[module]).copy().items():
+            if id(value) in wanted and (
+                name == value.__name__ if isinstance(value, type) else not name.startswith("_")
+            ):
+                found[id(value)] = Variable(module, (name,))
+    return found
 
 
 def cannot_be_imported(name: str) -> bool:
@@ -88,47 +122,18 @@ def own_sources() -> dict[str, Source]:
     return sources
 
 
-def is_edited(name: str, functions: Iterable[FunctionType]) -> bool:
-    """Whether the module's file no longer has the code of these functions from it."""
-    variables = namespace(sys.modules[name])
-    # Any other loader, such as pytest's, may have rewritten the code.
-    if type(variables.get("__loader__")) is not importlib.machinery.SourceFileLoader:
-        return False
-    file = Path(variables["__file__"])
-    if file.stat().st_mtime < psutil.Process().create_time() - 1:  # That is rounded.
-        return False
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The import has shown them.
-        code = compile(file.read_bytes(), file, "exec", dont_inherit=True)
-    present = set(map(_instructions, _with_inner(code)))
-    written = (each.__code__ for each in functions if each.__code__.co_filename == str(file))
-    return any(_instructions(each) not in present for each in written)
-
-
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _with_inner(each)
-
-
-def _instructions(code: CodeType) -> tuple[object, ...]:
-    """What the code does, whichever lines it is on."""
-    constants = (_instructions(c) if isinstance(c, CodeType) else c for c in code.co_consts)
-    return code.co_code, code.co_names, *constants
-
-
 class Finder:
-    """Imports the script's modules from the same files, and tells `on_import` of them."""
+    """Imports the script's modules from the same files.
 
-    def __init__(self, on_import: Callable[[Sequence[str]], None]) -> None:
+    :param on_import: Is told their names, and whether one of them has read ``RANK`` or its like.
+    """
+
+    def __init__(self, on_import: Callable[[Sequence[str], bool], None]) -> None:
         self.sources: Mapping[str, Source] = {}
         #: The module that provides the device. Its package, and all that it imports, look after
         #: their own state, so `on_import` is not told of them.
         self.provider = ""
-        #: Whether one of the modules has read ``RANK`` or its like while it was imported.
-        self.has_read_rank = False
-        self.on_import = on_import
+        self._on_import, self._has_read_rank = on_import, False
         self._imported: list[str] = []
         self._depth = 0
 
@@ -164,28 +169,28 @@ class Finder:
         finally:
             self._depth -= 1
         if not self._depth and self._imported:
-            names = self._imported.copy()
-            self._imported.clear()
-            self.on_import(names)
+            news = self._imported, self._has_read_rank
+            self._imported, self._has_read_rank = [], False
+            self._on_import(*news)
 
     @contextmanager
     def _running(self, name: str) -> Iterator[None]:
         package = self.provider.rpartition(".")[0] or self.provider
         with self.importing(), self._watching_environment():
-            before, had_read_rank = len(self._imported), self.has_read_rank
+            before, had_read_rank = len(self._imported), self._has_read_rank
             yield
             self._imported.append(name)
             if f"{name}.".startswith(f"{package}.") or package.startswith(f"{name}."):
                 del self._imported[before:]
-                self.has_read_rank = had_read_rank
+                self._has_read_rank = had_read_rank
 
     @contextmanager
     def _watching_environment(self) -> Iterator[None]:
         plain = type(os.environ)
 
         def read(environment: os._Environ[str], name: str) -> str:
-            if name in _RANK_VARIABLES and _module_being_imported() in self.sources:
-                self.has_read_rank = True
+            if name in RANK_VARIABLES and _module_being_imported() in self.sources:
+                self._has_read_rank = True
             return plain.__getitem__(environment, name)
 
         os.environ.__class__ = type(plain.__name__, (plain,), {"__getitem__": read})

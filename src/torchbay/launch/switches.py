@@ -2,15 +2,13 @@
 
 # ruff: noqa: SLF001 - several switches have only a private getter
 
-from __future__ import annotations
-
-import contextlib
 import functools
 import importlib
 import multiprocessing
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import attrs
@@ -19,6 +17,9 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from torchbay.accelerators.table import BUILT_IN
+
+_ABSENT = object()
+_SMALLEST = sys.float_info.min
 
 
 @attrs.frozen
@@ -66,8 +67,33 @@ def _has_autocast(name: str) -> bool:
         return False
 
 
+def _global_hooks(module: ModuleType) -> Iterator[Switch]:
+    """Their tables are filled in place, as handles and other modules refer to them."""
+    for name, table in vars(module).items():
+        if name.startswith("_global_") and isinstance(table, dict):
+            yield Switch(name, table.copy, functools.partial(_refill, table))
+
+
+def _refill(table: dict[int, object], hooks: dict[int, object]) -> None:
+    table.clear()
+    table.update(hooks)
+
+
+def _config(module: str) -> Switch:
+    """A config of the compiler, which takes seconds to import, and so only if it was changed."""
+    return Switch(
+        module,
+        lambda: sys.modules[module]._get_dict(skip_default=True) if module in sys.modules else {},
+        lambda changed: importlib.import_module(module).load_config(changed),
+    )
+
+
+def _raise_next_hook_id(least: int) -> None:
+    RemovableHandle.next_id = max(RemovableHandle.next_id, least)
+
+
 #: In the order of setting: a switch that overwrites others comes before them.
-DEVICE_SWITCHES = [
+SWITCHES = [
     function_switch("set_float32_matmul_precision", "get_float32_matmul_precision"),
     *(
         attribute_switch(f"backends.{each}")
@@ -121,38 +147,6 @@ DEVICE_SWITCHES = [
     function_switch("backends.mha.set_fastpath_enabled", "backends.mha.get_fastpath_enabled"),
     function_switch("backends.nnpack.set_flags", "_C._get_nnpack_enabled"),
     *map(_autocast, filter(_has_autocast, BUILT_IN)),
-]
-
-
-def _hooks(module: str, name: str) -> Switch:
-    def table() -> dict[int, object]:
-        found: dict[int, object] = getattr(sys.modules[module], name)
-        return found
-
-    def write(hooks: dict[int, object]) -> None:
-        table().clear()
-        table().update(hooks)
-
-    return Switch(name, lambda: dict(table()), write)
-
-
-def _config(module: str) -> Switch:
-    """A config of the compiler, which takes seconds to import, and so only if it was changed."""
-    return Switch(
-        module,
-        lambda: sys.modules[module]._get_dict(skip_default=True) if module in sys.modules else {},
-        lambda changed: importlib.import_module(module).load_config(changed),
-    )
-
-
-def _raise_next_hook_id(least: int) -> None:
-    RemovableHandle.next_id = max(RemovableHandle.next_id, least)
-
-
-_SMALLEST = sys.float_info.min
-
-SWITCHES = [
-    *DEVICE_SWITCHES,
     function_switch("set_default_dtype", "get_default_dtype"),
     function_switch("set_deterministic_debug_mode", "get_deterministic_debug_mode"),
     attribute_switch("utils.deterministic.fill_uninitialized_memory"),
@@ -182,23 +176,9 @@ SWITCHES = [
         lambda: dict(vars(torch._tensor_str.PRINT_OPTS)),
         vars(torch._tensor_str.PRINT_OPTS).update,
     ),
-    *(
-        _hooks("torch.nn.modules.module", f"_global_{each}")
-        for each in (
-            "forward_pre_hooks",
-            "forward_hooks",
-            "forward_hooks_always_called",
-            "forward_hooks_with_kwargs",
-            "backward_pre_hooks",
-            "backward_hooks",
-            "buffer_registration_hooks",
-            "module_registration_hooks",
-            "parameter_registration_hooks",
-        )
-    ),
+    *_global_hooks(torch.nn.modules.module),
+    *_global_hooks(sys.modules["torch.optim.optimizer"]),
     attribute_switch("nn.modules.module._global_is_full_backward_hook"),
-    _hooks("torch.optim.optimizer", "_global_optimizer_pre_hooks"),
-    _hooks("torch.optim.optimizer", "_global_optimizer_post_hooks"),
     # Or a hook that the worker adds would take the key of one that it was given.
     Switch("hook ids", lambda: RemovableHandle.next_id, _raise_next_hook_id),
     *(_config(f"torch.{each}.config") for each in ("_dynamo", "_inductor", "_functorch")),
@@ -207,37 +187,24 @@ SWITCHES = [
 ]
 
 
-@attrs.frozen
-class TorchSettings:
-    """The position of each switch."""
-
-    values: dict[str, object]
-
-    @classmethod
-    def current(cls) -> TorchSettings:
-        with _quietly():
-            return cls({name: value for each in SWITCHES for name, value in _read(each).items()})
-
-    def apply(self) -> None:
-        # Only those that differ: some import the compiler, and some pin a value that is inherited.
-        with _quietly():
-            for switch in SWITCHES:
-                name = switch.name
-                if name in self.values and _read(switch) != {name: self.values[name]}:
-                    switch.write(self.values[name])
-
-
-def _read(switch: Switch) -> dict[str, object]:
-    """Nothing if this torch lacks the switch, or will not read it since a newer one was used."""
-    try:
-        return {switch.name: switch.read()}
-    except (AttributeError, RuntimeError):
-        return {}
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Some switches warn that they are old or experimental, which the script has heard."""
+def read_switches() -> dict[str, object]:
+    # Some switches warn that they are old or experimental, which the script has heard.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        yield
+        return {each.name: value for each in SWITCHES if (value := _read(each)) is not _ABSENT}
+
+
+def write_switches(values: dict[str, object]) -> None:
+    # Only those that differ: some import the compiler, and some pin a value that is inherited.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for switch in SWITCHES:
+            if switch.name in values and _read(switch) != values[switch.name]:
+                switch.write(values[switch.name])
+
+
+def _read(switch: Switch) -> object:
+    try:
+        return switch.read()
+    except (AttributeError, RuntimeError):  # This torch lacks it, or a newer switch was used.
+        return _ABSENT

@@ -6,6 +6,7 @@ import collections
 import contextvars
 import functools
 import mmap
+from collections.abc import Mapping
 from typing import Any, NoReturn, TypeAlias
 
 import attrs
@@ -16,22 +17,15 @@ from torch import Tensor, nn
 from torchbay.distributed.dtensors import HOOKS, is_devices_subclass, is_sharded, own_attributes
 from torchbay.errors import MisconfigurationException
 from torchbay.launch.file_maps import FileMap
-from torchbay.launch.memory import SpanReader, Spans
+from torchbay.launch.memory import Span, Spans
 from torchbay.launch.refusals import not_sent
 
 #: Any: pickle's own type for what a reducer returns.
 Reduced: TypeAlias = tuple[Any, ...]
 Array: TypeAlias = "np.ndarray[Any, Any]"
 
-
-@attrs.frozen
-class LoadContext:
-    reader: SpanReader
-    device: torch.device | None
-
-
-#: Set while a pickle is read.
-load_context: contextvars.ContextVar[LoadContext] = contextvars.ContextVar("load_context")
+#: While a pickle is read: its spans, and the device for the tensors that were on one of its kind.
+reading = contextvars.ContextVar[tuple[Mapping[int, Span], torch.device | None]]("reading")
 
 
 def reduce_tensor(tensor: Tensor, spans: Spans, is_returning: bool) -> Reduced | None:
@@ -59,7 +53,7 @@ def reduce_tensor(tensor: Tensor, spans: Spans, is_returning: bool) -> Reduced |
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         return None
     if not tensor.numel():
-        return _empty, (tensor.dtype, tuple(tensor.shape))
+        return functools.partial(torch.empty, dtype=tensor.dtype, device="cpu"), (tensor.shape,)
     dense = tensor.resolve_conj().resolve_neg()
     shape, strides = tuple(dense.shape), dense.stride()
     items = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -80,18 +74,11 @@ def reduce_array(array: Array, spans: Spans) -> Reduced | None:
     span = spans.add(
         array, array.ctypes.data - lead, size, id(array if array.base is None else array.base)
     )
-    memmap = None
+    memmap = {}
     if isinstance(array, np.memmap) and array.mode:
         memmap = {"filename": array.filename, "offset": array.offset, "mode": array.mode}
-    return _array, (
-        span,
-        lead,
-        array.dtype,
-        array.shape,
-        array.strides,
-        array.flags.writeable,
-        memmap,
-    )
+    form = array.shape, array.dtype, array.strides
+    return _array, (span, lead, form, array.flags.writeable, memmap)
 
 
 def reduce_mmap(mapped: mmap.mmap, spans: Spans) -> Reduced:
@@ -126,7 +113,7 @@ def _tensor(
     kind: type[Tensor], data: Tensor, requires_grad: bool, origin: torch.device | None
 ) -> Tensor:
     if origin is not None:
-        own = load_context.get().device
+        own = reading.get()[1]
         data = data.to(own if own is not None and own.type == origin.type else origin)
     if kind is not Tensor and is_devices_subclass(data):
         return nn.Parameter(data, requires_grad)
@@ -141,33 +128,27 @@ def _set_state(tensor: Tensor, state: tuple[dict[str, object], dict[str, object]
         setattr(tensor, name, value)
 
 
-def _empty(dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
-
-
 def _dense(
-    span: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+    number: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> Tensor:
-    storage, offset = load_context.get().reader.storage(span, dtype.itemsize)
-    return _empty(dtype, (0,)).set_(storage, offset, shape, strides)
+    span = reading.get()[0][number]
+    offset, lead = divmod(span.offset, dtype.itemsize)
+    # It may overlap bytes that start between two of its items.
+    whole = torch.from_numpy(span.tensor.numpy()[lead:]) if lead else span.tensor
+    return whole.new_empty(0, dtype=dtype).set_(whole.untyped_storage(), offset, shape, strides)
 
 
 def _array(
-    span: int,
-    lead: int,
-    dtype: np.dtype[Any],
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    is_writeable: bool,
-    memmap: dict[str, object] | None,
+    number: int, lead: int, form: Reduced, is_writeable: bool, memmap: dict[str, object]
 ) -> Array:
-    reader = load_context.get().reader
-    window = reader.window(span)
-    kind: type[Array] = np.ndarray if memmap is None else np.memmap
-    array = np.ndarray.__new__(kind, shape, dtype, window.buffer, window.offset + lead, strides)
-    if memmap and reader.file(span):
-        vars(array).update(memmap, _mmap=window.buffer)  # Slices inherit from `_mmap`.
-    elif memmap and memmap["mode"] in ("r+", "w+") and isinstance(window.buffer, mmap.mmap):
+    span, (shape, dtype, strides) = reading.get()[0][number], form
+    kind: type[Array] = np.memmap if memmap else np.ndarray
+    block = span.block
+    buffer, start = (span.tensor.numpy().data, 0) if block.is_copied else (span.source, block.start)
+    array = np.ndarray.__new__(kind, shape, dtype, buffer, start + span.offset + lead, strides)
+    if memmap and block.file:
+        vars(array).update(memmap, _mmap=buffer)  # Slices inherit from `_mmap`.
+    elif memmap.get("mode") in ("r+", "w+") and isinstance(span.source, mmap.mmap):
         raise not_sent(
             f"The np.memmap of {memmap['filename'] or 'a temporary file'} has no file that the "
             "other ranks can open, so their writes would be lost",

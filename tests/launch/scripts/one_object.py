@@ -19,6 +19,8 @@ from tests.support.training import net
 lab_shared.cfg.shift = 0.25
 calendar.EPOCH = 2
 option, epoch = Option(), torch.zeros(1).share_memory_()
+softplus = torch.nn.functional.softplus
+torch.nn.functional.softplus = lambda x: softplus(x) * schedule["scale"]
 
 
 @functools.cache
@@ -44,6 +46,7 @@ def step(model, batch):
     assert epoch.is_shared()
     shift = option.shift() + Option.half_shift() + draw() + rand() + Constants().tenth
     output = torch.nn.functional.softsign(model(batch[0]) + shift)
+    output = torch.nn.functional.softplus(output)
     return (output * option.get() * lab_shared.scale() * calendar.EPOCH).square().mean()
 
 

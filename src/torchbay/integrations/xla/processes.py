@@ -16,7 +16,8 @@ from torchbay.integrations.xla.backend import runtime
 from torchbay.integrations.xla.chips import devices_per_chip
 from torchbay.launch.child import Child
 from torchbay.launch.config import LaunchConfig, Process
-from torchbay.launch.processes import ProcessInUseError, run_processes
+from torchbay.launch.local import run_processes
+from torchbay.launch.processes import ProcessInUseError
 
 R = TypeVar("R")
 
