@@ -14,6 +14,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import BinaryIO
 
 import attrs
+import psutil
 
 from torchbay.core.messages import first_names, qualified_name
 from torchbay.launch.fingerprints import fingerprint
@@ -174,6 +175,9 @@ def _require_same_code(module: str) -> None:
     loader = namespace(sys.modules[module]).get("__loader__")
     # Any other loader, such as pytest's, may have rewritten the code.
     if type(loader) is not importlib.machinery.SourceFileLoader:
+        return
+    # So may a decorator. The process's start is rounded.
+    if loader.path_stats(loader.path)["mtime"] < psutil.Process().create_time() - 1:
         return
     present = set(map(_instructions, _with_inner(loader.get_code(loader.name))))
     written = (function.__code__ for _, function in _functions(module))
