@@ -1,16 +1,18 @@
 """The caller's answers about its own modules, with a second import standing for the worker's."""
 
 import importlib.util
+import os
 import sys
 import threading
 import types
+from unittest import mock
 
 import pytest
 
 from torchbay import MisconfigurationException
 from torchbay.launch import pickling
 from torchbay.launch.memory import open_arena
-from torchbay.launch.module_state import Answers, Question, _variables
+from torchbay.launch.module_state import Answer, Answers, Question, _variables
 from torchbay.launch.sources import Source, Variable
 from torchbay.launch.tasks import Receiver
 
@@ -38,6 +40,11 @@ pool, words, weight = concurrent.futures.ThreadPoolExecutor(), {"a", "b"}, torch
 ring = []
 ring.append(ring)
 """
+RANKED = """
+import os, random, types
+def read(name, default): return int(os.getenv(name, default))
+IS_MAIN, SEED, LR = read("RANK", 0) == 0, random.random(), 0.1
+"""
 
 
 @pytest.fixture
@@ -51,20 +58,27 @@ def lab(tmp_path, monkeypatch):
         exec(compile(file.read_text(), str(file), "exec"), vars(module))
         return module
 
+    def fresh(**variables):
+        with mock.patch.dict(os.environ, variables):
+            imported()
+        return Question.about(["lab"]).digests
+
     def sent(source, change=lambda module: None, later=None):
         file.write_text(source)
-        imported()
-        question, theirs = Question.about(["lab"]), dict(_variables("lab"))
+        question = Question(["lab"], fresh(RANK="1", WORLD_SIZE="2"), "getenv" in source)
+        theirs = dict(_variables("lab"))
+        probed = [fresh(), *(fresh(RANK="0", WORLD_SIZE="2") for _ in range(2))]
         change(module := imported())
         with open_arena() as arena:
             answers = Answers(arena, {})
+            answers.use(lambda modules: probed)
             if later:
                 answers._note("lab")
                 answers.is_running = True
                 later(module)
             if isinstance(answer := answers.to(question), Exception):
                 raise answer
-            (changed,) = pickling.load(answer, arena.fileno(), known=theirs)
+            (changed,) = pickling.load(answer.payload, arena.fileno(), known=theirs)
         sent.theirs = {str(variable): value for variable, value in theirs.items()}
         return {str(variable): value for variable, value in changed.items()}
 
@@ -143,6 +157,19 @@ def test_a_late_import_gets_the_module_as_it_was_at_the_launch(lab):
         lab(SETTINGS, add, later=add)
 
 
+def test_what_comes_from_the_rank_is_kept_or_refused(lab):
+    assert sorted(lab(RANKED, lambda module: setattr(module, "LR", 1))) == ["lab.LR", "lab.SEED"]
+    for line in (
+        "X = read('WORLD_SIZE', 1)",
+        "X = read('RANK', -1)",
+        "X = os.getenv('RANK') == '0'",
+    ):
+        with pytest.raises(MisconfigurationException, match=r"lab\.X depends on RANK"):
+            lab(RANKED + line)
+    with pytest.raises(MisconfigurationException, match=r"lab\.X depends on RANK"):
+        lab(RANKED + "X = {'main': IS_MAIN}", lambda module: module.X.update(lr=1))
+
+
 @pytest.fixture
 def worker(tmp_path, monkeypatch):
     """Imports the first of some files as a worker would, and gives the modules that it asks for."""
@@ -151,8 +178,8 @@ def worker(tmp_path, monkeypatch):
 
     def imports(files, changed):
         def ask(question):
-            asked.extend(question.modules)
-            return pickling.pack("It", changed)
+            asked.append((question.modules, question.has_read_rank))
+            return Answer(pickling.pack("It", changed), set())
 
         for number, (name, text) in enumerate(files.items()):
             (file := tmp_path / f"{number}.py").write_text(text)
@@ -168,13 +195,12 @@ def worker(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("line", ["X = rank()", "X = 'WORLD_SIZE' in os.environ"])
-def test_a_variable_that_may_come_from_the_rank_is_refused(worker, line):
+def test_a_worker_says_that_an_import_has_read_the_rank(worker, line):
     files = {
         "odd.place": f"import os\nfrom odd.ranks import rank\n{line}",
         "odd.ranks": "import os\ndef rank(): return os.getenv('RANK')",
     }
-    with pytest.raises(MisconfigurationException, match=r"reads RANK.*odd\.place\.X.*torchrun"):
-        worker(files, {Variable("odd.place", ("X",)): 0})
+    assert worker(files, {}) == [(["odd.ranks", "odd.place"], True)]
 
 
 def test_a_worker_imports_from_the_scripts_files_and_leaves_the_sdk_alone(worker):
@@ -183,5 +209,5 @@ def test_a_worker_imports_from_the_scripts_files_and_leaves_the_sdk_alone(worker
         "sdk_device": "import sdk_core",
         "sdk_core": "import os\nRANK = os.getenv('RANK')",
     }
-    assert worker(files, {Variable("odd.place", ("X",)): 2}) == ["odd.place"]
+    assert worker(files, {Variable("odd.place", ("X",)): 2}) == [(["odd.place"], False)]
     assert sys.modules["odd.place"].X == 2

@@ -22,6 +22,7 @@ from torchbay.launch.clusters import LOCAL_WORKER, RANK_VARIABLES
 from torchbay.launch.config import LaunchConfig, Process
 from torchbay.launch.joining import run_in_cluster
 from torchbay.launch.processes import Pool
+from torchbay.launch.rank_variables import probe
 from torchbay.launch.rank_zero import STORE, RankZero
 from torchbay.launch.tasks import Run, Task
 from torchbay.launch.termination import DeferredTermination, Terminated, forking_loader_workers
@@ -43,7 +44,7 @@ def launch(config: LaunchConfig, task: Callable[[Process], R]) -> list[R]:
     run = functools.partial(_run_rank, config, task)
     own, *others = (_environment(rank, len(devices)) for rank in range(len(devices)))
     with _only_run(), Pool(dict(enumerate(others, 1))) as pool:
-        _send_run(pool, run, (config, list(devices).__getitem__), is_rank_0=True)
+        _send_run(pool, run, (config, list(devices).__getitem__), own)
         with _as_rank_0(own):
             (result,) = RankZero(pool, config, run).run()
     return [_on_host(result), *pool.results()]
@@ -63,18 +64,20 @@ def run_processes(
     is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
     environment = {"TORCHBAY_NOTEBOOK": "1"} if is_notebook else {}
     with Pool(dict.fromkeys(range(count), environment)) as pool:
-        _send_run(pool, task, (config, device_of), is_rank_0=False)
+        _send_run(pool, task, (config, device_of), None)
         RankZero(pool, config, None).run()
     return pool.results()
 
 
-def _send_run(pool: Pool, task: Task, run: Run, *, is_rank_0: bool) -> None:
+def _send_run(pool: Pool, task: Task, run: Run, as_rank_0: Mapping[str, str] | None) -> None:
+    """`as_rank_0` is what this process will add to its environment, if it is to be a rank."""
     with DeferredTermination() as termination:
         pool.send(task, run)
-        if is_rank_0:
+        if as_rank_0:
             pool.answers.note_all()
+            pool.answers.use(functools.partial(probe, dict(os.environ), as_rank_0))
         pool.wait(lambda: termination.is_requested or pool.is_ready)
-    pool.answers.is_running = is_rank_0
+    pool.answers.is_running = bool(as_rank_0)
 
 
 def _run_rank(config: LaunchConfig, task: Callable[[Process], R], child: Child) -> R:

@@ -7,11 +7,12 @@ the values that differ, so only the modules that are really used are sent.
 from __future__ import annotations
 
 import enum
+import functools
 import importlib.machinery
 import sys
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 import attrs
 import psutil
@@ -25,16 +26,30 @@ from torchbay.launch.sources import Variable, in_libraries, namespace, own_sourc
 
 _DEEPEST = 20
 
+Digests: TypeAlias = Mapping[Variable, str | None]
+#: What new processes make of some modules: as the script's did, as rank 0, and as rank 0 again.
+Probe: TypeAlias = Callable[[tuple[str, ...]], Sequence[Digests]]
+
 
 @attrs.frozen
 class Question:
     modules: Sequence[str]
-    digests: Mapping[Variable, str | None]
+    digests: Digests
+    #: Whether importing the modules looked at ``RANK`` or its like.
+    has_read_rank: bool = False
 
     @classmethod
     def about(cls, modules: Sequence[str], without: Container[Variable] = ()) -> Question:
         found = (pair for module in modules for pair in _variables(module))
         return cls(modules, {k: fingerprint(value) for k, value in found if k not in without})
+
+
+@attrs.frozen
+class Answer:
+    #: Holds the variables that the worker has to set.
+    payload: Payload
+    #: Those that each rank computes for itself.
+    kept: set[Variable]
 
 
 def shared_with(packer: Packer, modules: Iterable[str]) -> dict[Variable, object]:
@@ -60,16 +75,20 @@ class Answers:
         self._payloads: dict[object, Payload] = {}
         #: Whether this process has started to run rank 0, which may change its modules.
         self.is_running = False
+        self._probe: Probe | None = None
+
+    def use(self, probe: Probe) -> None:
+        self._probe = functools.cache(probe)
 
     def note_all(self) -> None:
         """Remember the modules as they are now, for a worker that imports one during the run."""
         for module in own_sources():
             self._note(module)
 
-    def to(self, question: Question) -> Payload | NotSentError:
-        """The variables that the worker has to set."""
+    def to(self, question: Question) -> Answer | NotSentError:
         try:
-            return self._answer(question)
+            kept = self._per_rank(question)
+            return Answer(self._changes(question, kept), kept)
         except NotSentError as refusal:
             return refusal
 
@@ -79,12 +98,36 @@ class Answers:
             self._noted[module] = {k: (value, fingerprint(value, self._keys)) for k, value in found}
         return self._noted[module]
 
-    def _answer(self, question: Question) -> Payload:
+    def _per_rank(self, question: Question) -> set[Variable]:
+        """The variables that depend on the rank or on the number of ranks."""
+        if not (question.has_read_rank and self._probe):
+            return set()
+        alone, main, again = self._probe(tuple(question.modules))
+        noted = {k: v for module in question.modules for k, (v, _) in self._note(module).items()}
+        values = noted | {k: v for k, v in self._shared.items() if k.module in question.modules}
+        found = {
+            each
+            for each in values
+            if main.get(each) == again.get(each)  # Not a random number, or the time.
+            if not main.get(each) == alone.get(each) == question.digests.get(each)
+        }
+        if wrong := [str(each) for each in found if fingerprint(values[each]) != main.get(each)]:
+            raise not_sent(
+                f"{first_names(sorted(wrong))} depends on RANK or WORLD_SIZE, and this process "
+                "does not have rank 0's value: it imported the module before those were set, or "
+                "changed the value afterwards",
+                "Use worker.rank and worker.world_size instead",
+            )
+        return found
+
+    def _changes(self, question: Question, kept: Container[Variable]) -> Payload:
         changed, alike, digests = {}, {}, {}
         for module in question.modules:
             _require_same_code(module)
             for variable, (value, digest) in self._note(module).items():
-                if digest is None or digest != question.digests.get(variable):
+                if variable not in kept and (
+                    digest is None or digest != question.digests.get(variable)
+                ):
                     changed[variable], digests[variable] = value, digest
                 elif _has_identity(value):  # Such as a lock, or a sentinel: it must not be copied.
                     alike[id(value)] = variable

@@ -76,8 +76,10 @@ class Pool:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def send(self, task: Task, run: Run | None = None) -> None:
-        if is_first := not self._workers:  # They import torch while the task is packed.
+    def send(self, task: Task, run: Run | None = None, *, is_bare: bool = False) -> None:
+        """With `is_bare`, the workers get none of the script's patches."""
+        is_first = not (self._workers or is_bare)
+        if not self._workers:  # They import torch while the task is packed.
             for rank, environment in self._environments.items():
                 self._workers.append(_Worker(rank, environment, self.folder, self._arena.fileno()))
         message, self.answers = pack_task(task, run, self._arena, is_first=is_first)

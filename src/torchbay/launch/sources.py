@@ -133,7 +133,7 @@ class Finder:
         #: The module that provides the device. Its package, and all that it imports, look after
         #: their own state, so `on_import` is not told of them.
         self.provider = ""
-        self._on_import, self._has_read_rank = on_import, False
+        self.on_import, self._has_read_rank = on_import, False
         self._imported: list[str] = []
         self._depth = 0
 
@@ -171,7 +171,7 @@ class Finder:
         if not self._depth and self._imported:
             news = self._imported, self._has_read_rank
             self._imported, self._has_read_rank = [], False
-            self._on_import(*news)
+            self.on_import(*news)
 
     @contextmanager
     def _running(self, name: str) -> Iterator[None]:

@@ -11,14 +11,13 @@ import attrs
 import torch
 
 from torchbay.accelerators.vendor import provider_of, vendor_kind
-from torchbay.core.messages import first_names
 from torchbay.launch import pickling
 from torchbay.launch.child import Channel, Child
 from torchbay.launch.config import LaunchConfig
-from torchbay.launch.module_state import Answers, Question, shared_with
+from torchbay.launch.module_state import Answer, Answers, Question, shared_with
 from torchbay.launch.output import OutputSetup
 from torchbay.launch.patches import Patches
-from torchbay.launch.refusals import NotSentError, not_sent
+from torchbay.launch.refusals import NotSentError
 from torchbay.launch.sources import Finder, Source, Variable, own_sources
 from torchbay.launch.switches import read_switches, write_switches
 
@@ -93,20 +92,14 @@ class Receiver:
     def _set_variables(self, modules: Sequence[str], has_read_rank: bool) -> None:
         """Give the modules that were just imported the values that the script has."""
         shared = {each: value for each, value in self._shared.items() if each.module in modules}
-        question = Question.about(modules, without=shared)
-        if isinstance(answer := self._channel.ask(question), NotSentError):
+        question = Question.about(modules, without=() if has_read_rank else shared)
+        answer = self._channel.ask(attrs.evolve(question, has_read_rank=has_read_rank))
+        if isinstance(answer, NotSentError):
             raise answer
-        assert isinstance(answer, pickling.Payload)
+        assert isinstance(answer, Answer)
         with self._finder.importing():
-            (changed,) = pickling.load(answer, self._arena, self._device, self._shared)
-            changed |= shared
-            if has_read_rank and changed:
-                raise not_sent(
-                    "A module of yours reads RANK or WORLD_SIZE as it is imported, so torchbay "
-                    f"cannot tell whether {first_names(list(map(str, changed)), most=10)} must "
-                    "have each rank's value or the script's",
-                    "Read worker.rank and worker.world_size inside the run",
-                )
+            (changed,) = pickling.load(answer.payload, self._arena, self._device, self._shared)
+            changed |= {each: value for each, value in shared.items() if each not in answer.kept}
             for variable, value in changed.items():
                 if not (variable in question.digests and self._is_id(variable.get(), value)):
                     variable.set(value)

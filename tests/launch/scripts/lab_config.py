@@ -7,6 +7,7 @@ from os import environ
 
 cfg = types.SimpleNamespace(lr=0.001)
 SCALE = 1.0
+IS_MAIN = int(os.environ.get("RANK", "0")) == 0
 PROCESS = f"process {os.getpid()}"
 LOCK = threading.Lock()
 VARIABLES = environ

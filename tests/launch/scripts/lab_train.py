@@ -19,6 +19,6 @@ def optimizer(parameters):
 def step(_, batch):
     import lab_late
 
-    assert lab_config.VARIABLES is os.environ
+    assert (int(lab_config.VARIABLES.get("RANK", "0")) == 0) == lab_config.IS_MAIN
     output = lab_config.activation(model(batch[0])) + lab_late.SHIFT
     return lab_config.SCALE * output.square().mean()
