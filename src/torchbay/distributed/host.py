@@ -53,8 +53,12 @@ class HostGroup(dist.ProcessGroup):
 
     def __init__(self, store: dist.Store, rank: int, size: int, limit: datetime.timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]  # the form to subclass
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, limit)
+        self._gloo: Any = self.connect(store, rank, size, limit)
         self._name = ""
+
+    @staticmethod
+    def connect(store: dist.Store, rank: int, size: int, limit: datetime.timedelta) -> object:
+        return dist.ProcessGroupGloo(store, rank, size, limit)
 
     def getBackendName(self) -> str:  # noqa: N802
         return "host"
