@@ -1,72 +1,42 @@
 """Synced batch norm's arithmetic, against torch's own batch norm."""
 
+import contextlib
+
 import pytest
 import torch
-from torch.nn import functional
+from torch import nn
 
-from torchbay.distributed import batch_norm as synced
-from torchbay.distributed.batch_norm_kernels import NativeKernels, PortableKernels, kernels_for
+from torchbay.distributed.batch_norm import SyncedBatchNorm
+from torchbay.distributed.fillers import Fillers
 from torchbay.distributed.groups import SingleProcessGroup
 
 
-def wide(values):
-    return values.view(-1, 1, 1)
+def observed(*, is_synced, dtype=torch.float64, offset=0, **options):
+    """The result, the running statistics, and the gradients of the first and second order."""
+    torch.manual_seed(0)
+    layer = nn.BatchNorm2d(3, eps=1e-3, dtype=torch.promote_types(dtype, torch.float32), **options)
+    batch = (torch.randn(5, 4, 2, 3) + offset).to(dtype).transpose(1, 3).requires_grad_()
+    inputs = [batch, *map(nn.init.normal_, layer.parameters())]
+    with contextlib.ExitStack() as cleanups:
+        if is_synced:
+            SyncedBatchNorm(SingleProcessGroup(), Fillers(), cleanups).add(layer)
+        result = layer(batch)
+    assert ("_Normalize" in result.grad_fn.name()) == is_synced
+    first = torch.autograd.grad(result, inputs, torch.randn(result.shape), create_graph=True)
+    second = torch.autograd.grad(first[0].square().sum(), inputs[:2])
+    return result, layer.state_dict(), first, second
 
 
-def stats(x, eps):
-    variance, mean = torch.var_mean(x, (0, 2, 3), correction=0)
-    return mean, (variance + eps).rsqrt()
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"offset": 1e4}, {"affine": False}, {"momentum": None}, {"track_running_stats": False}],
+)
+def test_results_gradients_and_running_statistics(options):
+    found, wanted = (observed(is_synced=each, **options) for each in (True, False))
+    torch.testing.assert_close(found, wanted)
 
 
-def elemt(x, weight, bias, mean, invstd, eps):
-    result = (x - wide(mean)) * wide(invstd)
-    return result if weight is None else result * wide(weight) + wide(bias)
-
-
-def backward_reduce(dy, x, mean, invstd, weight, input_g, weight_g, bias_g):
-    assert input_g
-    return dy.sum((0, 2, 3)), (dy * (x - wide(mean))).sum((0, 2, 3)), None, None
-
-
-def backward_elemt(dy, x, mean, invstd, weight, sum_dy, sum_dy_xmu, count):
-    assert count.dtype == torch.int32
-    total, scale = count.sum(), invstd if weight is None else invstd * weight
-    projected = (x - wide(mean)) * wide(invstd**2 * sum_dy_xmu / total)
-    return (dy - wide(sum_dy / total) - projected) * wide(scale)
-
-
-@pytest.fixture(params=[PortableKernels, NativeKernels])
-def kernels(request, monkeypatch):
-    """The CPU lacks torch's four kernels, so doubles stand in behind their real schemas."""
-    monkeypatch.setattr(synced, "kernels_for", lambda kind: request.param())
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        for double in (stats, elemt, backward_reduce, backward_elemt):
-            library.impl(f"batch_norm_{double.__name__}", double, "CPU")
-        assert type(kernels_for.__wrapped__("cpu")) is NativeKernels
-        yield
-
-
-@pytest.mark.parametrize("is_affine", [True, False])
-@pytest.mark.parametrize("offset", [0, 1e4])
-def test_results_gradients_and_running_statistics(kernels, is_affine, offset):
-    def run(function):
-        torch.manual_seed(0)
-        batch = (torch.randn(5, 4, 2, 3).double() + offset).transpose(1, 3).requires_grad_()
-        weight, bias = (torch.randn(3).double().requires_grad_() for _ in range(2))
-        affine = (
-            {"weight": weight, "bias": bias} if is_affine else dict.fromkeys(["weight", "bias"])
-        )
-        running = torch.zeros(3).double(), torch.ones(3).double()
-        result = function(batch, *running, **affine, momentum=0.1, eps=1e-3)
-        result.backward(torch.randn(result.shape).double())
-        return result, running, batch.grad, weight.grad, bias.grad
-
-    statistics = synced.SharedStatistics(SingleProcessGroup())
-    torch.testing.assert_close(
-        run(lambda *args, **options: synced.batch_norm(statistics, 0, False, *args, **options)),
-        run(lambda *args, **options: functional.batch_norm(*args, training=True, **options)),
-    )
-
-
-def test_the_cpu_gets_the_portable_kernels():
-    assert type(kernels_for.__wrapped__("cpu")) is PortableKernels
+def test_a_narrow_batch_keeps_its_type_and_gets_float32_statistics():
+    found, wanted = (observed(is_synced=each, dtype=torch.bfloat16) for each in (True, False))
+    torch.testing.assert_close(found[:2], wanted[:2])
+    torch.testing.assert_close(found[2], wanted[2], rtol=0.02, atol=0.02)

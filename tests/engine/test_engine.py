@@ -109,7 +109,7 @@ def test_lightnings_name_for_the_first_hook_is_honoured_and_stats_may_be_absent(
         ({"strategy": "single", "devices": 2}, "cannot run on 2"),
         ({"strategy": "xla_spmd"}, "cannot run"),
         ({"seed": -1}, "seed=-1"),
-        ({"seed": 2**64}, "a seed must be below 2"),
+        ({"seed": 2**64}, f"from 0 to {2**64 - 1}"),
         ({"timeout": 0}, "timeout=0"),
         ({"timeout": "1"}, "timeout='1'"),
         ({"registry": {}}, "must be a Registry"),

@@ -1,133 +1,151 @@
-"""Batch normalization with statistics that span all ranks. It keeps only its input for backward."""
+"""Batch normalization over all ranks, with no layer replaced.
 
+It is made of plain operators, which every device has, and autograd carries the gradients of the
+statistics between the ranks. It keeps only its input for the backward pass.
+"""
+
+import contextlib
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from torchbay.distributed.autograd import sum_over_ranks
-from torchbay.distributed.batch_norm_kernels import (
-    GradientSums,
-    Moments,
-    PortableKernels,
-    kernels_for,
-    widened,
-)
+from torchbay.distributed.fillers import Fillers
 from torchbay.distributed.groups import Group
 from torchbay.errors import MisconfigurationException
 
 _CALLS_BETWEEN_READS = 4096
 
 
-class SharedStatistics:
-    """Joins the ranks' statistics, and notices ranks that are in different layers."""
+# Any, throughout: torch leaves a mode's arguments and a function's context untyped.
+class SyncedBatchNorm(TorchFunctionMode):
+    """Redirects the layers' call of ``batch_norm``, so that subclasses keep their own forward."""
 
-    def __init__(self, group: Group) -> None:
-        self.group = group
+    def __init__(self, group: Group, fillers: Fillers, cleanups: contextlib.ExitStack) -> None:
+        self._group, self._fillers, self._cleanups = group, fillers, cleanups
+        self._numbers: dict[nn.Module, int] = {}
+        #: The numbers of the layers whose forward pass is under way.
+        self._active: list[int] = []
         self._calls = 0
-        self._mismatch: Tensor | None = None
+        self._has_mixed_layers: Tensor | bool = False
+        cleanups.push(lambda kind, *_: None if kind else self._require_same_layers())
 
-    def join(self, own: Moments, count: int, layer: int) -> tuple[Moments, Tensor]:
-        """The moments of all ranks' values, and each rank's count of them."""
-        row = torch.cat([*own, own.mean.new_full((1,), count), own.mean.new_full((1,), layer)])
-        above, below = self.group.rank, self.group.size - 1 - self.group.rank
-        table = sum_over_ranks(torch.nn.functional.pad(row[None], (0, 0, above, below)), self.group)
-        means, variances = table[:, :-2].chunk(2, 1)
-        counts = table[:, -2].detach()
-        self._note((table[:, -1] != layer).any())
-        shares = (counts / counts.sum().clamp(min=1))[:, None]
+    def add(self, model: nn.Module) -> None:
+        for layer in model.modules():
+            if isinstance(layer, _BatchNorm) and layer not in self._numbers:
+                self._numbers[layer] = len(self._numbers)
+                # Functions, not methods: a deep copy of the model must not copy this object.
+                entering = layer.register_forward_pre_hook(lambda each, _: self._enter(each))
+                leaving = layer.register_forward_hook(
+                    lambda each, *_: self._leave(each), always_call=True
+                )
+                self._cleanups.enter_context(entering)
+                self._cleanups.enter_context(leaving)
+
+    def _enter(self, layer: nn.Module) -> None:
+        if layer in self._numbers:  # A copy of a layer has its hooks, but is not prepared.
+            self._active.append(self._numbers[layer])
+            self.__enter__()  # type: ignore[no-untyped-call]
+
+    def _leave(self, layer: nn.Module) -> None:
+        if self._active and self._active[-1] == self._numbers.get(layer):
+            self._active.pop()
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        if func is nn.functional.batch_norm and kwargs["training"]:
+            return self._batch_norm(*args, **kwargs)
+        return func(*args, **kwargs or {})
+
+    def _batch_norm(
+        self, batch: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **given: Any
+    ) -> Any:
+        mean, variance, count = self._statistics(batch)
+        if running_mean is not None and running_var is not None:
+            with torch.no_grad():
+                unbiased = variance * count / (count - 1).clamp(min=1)
+                running_mean.lerp_(mean.to(running_mean.dtype), given["momentum"])
+                running_var.lerp_(unbiased.to(running_var.dtype), given["momentum"])
+        scale = torch.rsqrt(variance + given["eps"])
+        scale = scale if given["weight"] is None else scale * given["weight"]
+        shift = torch.zeros_like(mean) if given["bias"] is None else given["bias"]
+        return _Normalize.apply(batch, mean, scale, shift)  # type: ignore[no-untyped-call]
+
+    def _statistics(self, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, variance and number of all ranks' values. A filler's count for nothing."""
+        group, layer, is_filler = self._group, self._active[-1], self._fillers.is_in_use()
+        counted = batch[:0] if is_filler else batch  # It stays in the graph, as on the other ranks.
+        own = _Moments.apply(counted)  # type: ignore[no-untyped-call]
+        notes = [own[0].new_full((1,), each) for each in (_count(counted), layer)]
+        padding = 0, 0, group.rank, group.size - 1 - group.rank
+        table = sum_over_ranks(nn.functional.pad(torch.cat([*own, *notes])[None], padding), group)
+        if is_filler:  # Its gradients may be NaN, so they are masked and not multiplied by 0.
+            table = table.where(torch.zeros_like(table, dtype=torch.bool), table.detach())
+        self._calls += 1
+        self._has_mixed_layers = (table[:, -1] != layer).any() | self._has_mixed_layers
+        if batch.is_cpu or self._calls % _CALLS_BETWEEN_READS == 0:  # A read stalls a device.
+            self._require_same_layers()
+        (means, variances), counts = table[:, :-2].chunk(2, 1), table[:, -2:-1].detach()
+        shares = counts / counts.sum().clamp(min=1)
         mean = (means * shares).sum(0)
-        return Moments(mean, ((variances + (means - mean).square()) * shares).sum(0)), counts
+        return mean, ((variances + (means - mean).square()) * shares).sum(0), counts.sum()
 
-    def check(self) -> None:
-        mismatch, self._mismatch = self._mismatch, None
-        if mismatch is not None and mismatch:
+    def _require_same_layers(self) -> None:
+        has_mixed, self._has_mixed_layers = self._has_mixed_layers, False
+        if has_mixed:
             raise MisconfigurationException(
                 "With sync_batchnorm, the ranks ran different batch norm layers at the same time, "
                 "and mixed up their statistics. Run the same layers on every rank, or pass "
                 "sync_batchnorm=False."
             )
 
-    def _note(self, mismatch: Tensor) -> None:
-        self._mismatch = mismatch if self._mismatch is None else self._mismatch | mismatch
-        self._calls += 1
-        if mismatch.is_cpu or self._calls % _CALLS_BETWEEN_READS == 0:  # A read stalls a device.
-            self.check()
+
+# Autograd would keep float32 copies of the batch for these two. Their own backward passes are
+# differentiable, as a gradient penalty needs.
+class _Moments(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, batch: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.count = max(_count(batch), 1)
+        mean = _summed(batch) / ctx.count
+        ctx.save_for_backward(batch, mean)
+        # A second pass, because a sum of raw squares loses the variance of a large mean.
+        return mean, _summed((batch - _spread(mean, batch)).square_()) / ctx.count
+
+    @staticmethod
+    def backward(ctx: Any, of_mean: Tensor, of_variance: Tensor) -> Tensor:
+        batch, mean = ctx.saved_tensors
+        slope, centred = _spread(2 * of_variance / ctx.count, batch), batch - _spread(mean, batch)
+        return torch.addcmul(_spread(of_mean / ctx.count, batch), slope, centred)
 
 
-def batch_norm(
-    statistics: SharedStatistics,
-    layer: int,
-    is_filler: bool,
-    batch: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    *,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    momentum: float,
-    eps: float,
-) -> Tensor:
-    """As ``F.batch_norm`` in training. The batch of a filler counts for nothing."""
-    count = 0 if is_filler else batch.numel() // batch.shape[1]
-    with torch.no_grad():
-        own = _own_moments(kernels_for(batch.device.type), batch, count, eps)
-        moments, counts = statistics.join(own, count, layer)
-        if running_mean is not None and running_var is not None:
-            total = counts.sum()
-            unbiased = moments.variance * total / (total - 1).clamp(min=1)
-            running_mean.lerp_(moments.mean.to(running_mean.dtype), momentum)
-            running_var.lerp_(unbiased.to(running_var.dtype), momentum)
-    result: Tensor = _Normalize.apply(  # type: ignore[no-untyped-call]
-        batch, weight, bias, moments, counts, statistics, layer, count, eps
-    )
-    return result
-
-
-def _own_moments(kernels: PortableKernels, batch: Tensor, count: int, eps: float) -> Moments:
-    if count:
-        return kernels.moments(batch, eps)
-    zeros = widened(batch[:0]).sum([0, *range(2, batch.ndim)])  # Still part of the graph.
-    return Moments(zeros, zeros)
-
-
-# Any: torch leaves a function's context untyped.
 class _Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        batch: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        moments: Moments,
-        counts: Tensor,
-        statistics: SharedStatistics,
-        layer: int,
-        count: int,
-        eps: float,
-    ) -> Tensor:
-        invstd = torch.rsqrt(moments.variance + eps)
-        ctx.save_for_backward(batch, weight, moments.mean, invstd, counts)
-        ctx.statistics, ctx.layer, ctx.count, ctx.eps = statistics, layer, count, eps
-        kernels = kernels_for(batch.device.type) if batch.numel() else PortableKernels()
-        return kernels.normalize(batch, weight, bias, moments.mean, invstd)
+    def forward(ctx: Any, batch: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        ctx.save_for_backward(batch, mean, scale)
+        centred = batch - _spread(mean, batch)
+        return centred.mul_(_spread(scale, batch)).add_(_spread(shift, batch)).to(batch.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        batch, weight, mean, invstd, counts = ctx.saved_tensors
-        kernels = kernels_for(batch.device.type) if ctx.count else PortableKernels()
-        if torch.is_grad_enabled():  # A gradient penalty differentiates the statistics as well.
-            kernels = PortableKernels()
-            own_moments = _own_moments(kernels, batch, ctx.count, ctx.eps)
-            (mean, variance), _ = ctx.statistics.join(own_moments, ctx.count, ctx.layer)
-            invstd = torch.rsqrt(variance + ctx.eps)
-        counted = slice(None if ctx.count else 0)
-        own = kernels.gradient_sums(gradient[counted], batch[counted], mean, invstd)
-        needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        for_input = None
-        if needs_input:
-            sums = GradientSums(*sum_over_ranks(torch.stack(own), ctx.statistics.group))
-            for_input = kernels.input_gradient(gradient, batch, weight, mean, invstd, sums, counts)
-            for_input = for_input if ctx.count else for_input * 0
-        for_weight = own.centred * invstd if needs_weight else None
-        return for_input, for_weight, own.plain if needs_bias else None, *[None] * 6
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        batch, mean, scale = ctx.saved_tensors
+        of_shift, of_scale = _summed(gradient), _summed(gradient * (batch - _spread(mean, batch)))
+        return gradient * _spread(scale, batch), -of_shift * scale, of_scale, of_shift
+
+
+def _count(batch: Tensor) -> int:
+    return batch.numel() // batch.shape[1]
+
+
+def _summed(batch: Tensor) -> Tensor:
+    """By channel, and in float32 at least."""
+    dtype = torch.promote_types(batch.dtype, torch.float32)
+    return batch.sum([0, *range(2, batch.ndim)], dtype=dtype)
+
+
+def _spread(by_channel: Tensor, batch: Tensor) -> Tensor:
+    return by_channel.view(-1, *[1] * (batch.ndim - 2))

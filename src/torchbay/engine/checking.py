@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-import attrs
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -11,36 +10,29 @@ from torchbay.distributed.dtensors import is_sharded
 from torchbay.errors import MisconfigurationException
 
 
-@attrs.frozen
 class Inventory:
     """What a model held when it was last prepared."""
 
-    #: By id. Holding them keeps their ids from being reused.
-    parameters: dict[int, nn.Parameter] = attrs.Factory(dict)
-    modules: frozenset[nn.Module] = frozenset()
-    buffers: frozenset[tuple[nn.Module, str]] = frozenset()
-    #: The names of sharded parameters, under which a strategy puts gathered copies for a while.
-    sharded: frozenset[str] = frozenset()
-
-    @classmethod
-    def of(cls, model: nn.Module) -> "Inventory":
-        parameters = {id(each): each for each in model.parameters()}
-        modules = frozenset(model.modules())
-        buffers = frozenset((each, name) for each in modules for name in each._buffers)  # noqa: SLF001
+    def __init__(self, model: nn.Module) -> None:
+        #: By id. Holding them keeps their ids from being reused.
+        self.parameters = {id(each): each for each in model.parameters()}
+        #: Also the names whose buffer is ``None`` so far.
+        self._buffers = {each: set(each._buffers) for each in model.modules()}  # noqa: SLF001
         named = model.named_parameters(remove_duplicate=False)
-        return cls(parameters, modules, buffers, frozenset(n for n, p in named if is_sharded(p)))
+        #: Under these names, a strategy puts gathered copies for a while.
+        self._sharded = {name for name, each in named if is_sharded(each)}
 
     def new_tensors(self, model: nn.Module) -> dict[Tensor, str]:
         """With their names. In a module that is not new, a non-persistent buffer is a cache."""
         found: dict[Tensor, str] = {}
         for path, module in model.named_modules():
+            is_old = module in self._buffers
             for name, each in module.named_parameters(path, recurse=False):
-                is_gathered = module in self.modules and name in self.sharded
-                if id(each) not in self.parameters and not is_gathered:
+                if id(each) not in self.parameters and not (is_old and name in self._sharded):
                     found.setdefault(each, name)
-            for name, buffer in module.named_buffers(recurse=False):
-                is_cache = module in self.modules and name in module._non_persistent_buffers_set  # noqa: SLF001
-                if (module, name) not in self.buffers and not is_cache:
+            for name, buffer in module._buffers.items():  # noqa: SLF001
+                is_cache = is_old and name in module._non_persistent_buffers_set  # noqa: SLF001
+                if not (buffer is None or is_cache or name in self._buffers.get(module, ())):
                     found.setdefault(buffer, f"{path}.{name}".lstrip("."))
         return found
 

@@ -8,24 +8,36 @@ from typing import Concatenate, ParamSpec, TypeVar
 import torch
 
 from torchbay.core.messages import describe_error
+from torchbay.core.options import positive_number, whole_number
 from torchbay.core.registry import Registry
 from torchbay.engine.models import successors
 from torchbay.engine.plan import Plan
-from torchbay.engine.precision import require_before_set_up, require_on_device
+from torchbay.engine.precision import (
+    precision_name,
+    require_before_set_up,
+    require_claim,
+    require_on_device,
+)
 from torchbay.engine.randomness import Randomness
 from torchbay.engine.worker import Worker
 from torchbay.errors import ContractError, MisconfigurationException
+from torchbay.launch.clusters import detect_cluster
 from torchbay.launch.config import Process
+from torchbay.launch.joining import place_in
 from torchbay.launch.local import launch
 from torchbay.protocols import Accelerator
+from torchbay.selection.backend import Backend
 from torchbay.selection.device import set_up
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
-from torchbay.strategies.choice import StrategyArgument
+from torchbay.strategies.choice import StrategyArgument, choose_strategy
 from torchbay.strategies.protocols import SupportsCheckTarget, SupportsExplainError, SupportsLaunch
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# About 30 years. torch counts a deadline in nanoseconds, in 64 bits.
+_LONGEST_TIMEOUT = 10**9
 
 
 class Engine:
@@ -52,15 +64,16 @@ class Engine:
         timeout: float = 1800,
         registry: Registry[Accelerator] | None = None,
     ) -> None:
-        self._plan = Plan.of(
-            accelerator=accelerator,
-            devices=devices,
-            strategy=strategy,
-            precision=precision,
-            seed=seed,
-            timeout=timeout,
-            registry=registry,
-        )
+        precision = precision_name(precision)
+        timeout = positive_number("timeout", timeout, most=_LONGEST_TIMEOUT)
+        seed = whole_number("seed", seed, least=0, most=2**64 - 1)
+        cluster = detect_cluster()
+        placement = place_in(cluster, accelerator, devices, registry)
+        backend = Backend(placement.name, placement.accelerator)
+        size = cluster.size if cluster else len(placement.parallel_devices)
+        chosen = choose_strategy(strategy, backend, size).strategy
+        require_claim(backend, precision)
+        self._plan = Plan(placement, backend, chosen, precision, seed, timeout, cluster)
 
     @property
     def accelerator(self) -> Accelerator:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchbay.distributed.dtensors import is_sharded
 from torchbay.engine.models import keeping_parameters, named_tensors
-from torchbay.errors import MisconfigurationException
+from torchbay.errors import ContractError, MisconfigurationException
 
 # What an unset tensor holds in each byte, where its type has no NaN.
 _UNSET_BYTE = 0xA5
@@ -16,6 +16,19 @@ _UNSET_BYTE = 0xA5
 
 def meta_names(model: nn.Module) -> list[str]:
     return [name for name, each in named_tensors(model).items() if each.is_meta]
+
+
+def require_use(initialize: object, model: nn.Module, on_meta: list[str]) -> None:
+    if not callable(initialize):
+        raise ContractError(
+            f"initialize is a {type(initialize).__name__}, but it must be a function of the model."
+        )
+    if not on_meta:
+        raise MisconfigurationException(
+            f"`initialize` is for a model on the meta device, but the {type(model).__name__} "
+            "already has its weights. Build it inside `with torch.device('meta'):`, or leave it "
+            "out."
+        )
 
 
 @torch.no_grad()
@@ -40,7 +53,7 @@ class UnsetTensors:
     def __init__(self, model: nn.Module, names: list[str], cleanups: contextlib.ExitStack) -> None:
         self._model, self._names = model, _still_unset(model, names)
         # Nothing could fill these later, so there is no reason to wait.
-        if orphans := sorted(set(self._names) - _state_names(model)):
+        if orphans := sorted(_non_persistent(model).intersection(self._names)):
             raise MisconfigurationException(
                 f"The buffers {orphans[:5]} of the {type(model).__name__} were built on the meta "
                 "device, and are not persistent, so a checkpoint cannot fill them. Set them in "
@@ -104,11 +117,10 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).view(torch.uint8)
 
 
-def _state_names(model: nn.Module) -> set[str]:
-    """As the keys of ``state_dict``, which may make collectives or rename them."""
-    transient = {
+def _non_persistent(model: nn.Module) -> set[str]:
+    """Not from ``state_dict``, which may make collectives or rename its keys."""
+    return {
         f"{path}.{name}".lstrip(".")
         for path, module in model.named_modules()
         for name in module._non_persistent_buffers_set  # noqa: SLF001
     }
-    return named_tensors(model).keys() - transient

@@ -1,90 +1,113 @@
-"""A worker's prepared models."""
+"""Bringing models onto a worker's device, whole or in parts, with rank 0's weights."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from torchbay.distributed.collectives import Collectives
+from torchbay.distributed.batch_norm import SyncedBatchNorm
+from torchbay.distributed.dtensors import is_sharded
 from torchbay.distributed.fillers import Fillers
-from torchbay.distributed.groups import Group
-from torchbay.engine.batchnorm import SyncedBatchNorm
-from torchbay.engine.checking import Inventory, require_prepared
-from torchbay.engine.meta_models import UnsetTensors
-from torchbay.engine.models import move_model
-from torchbay.engine.optimizers import OptimizerFactory, build_optimizer
-from torchbay.engine.placing import Placer, start_equal
-from torchbay.strategies.protocols import (
-    StrategyRuntime,
-    SupportsPrepareInParts,
-    SupportsPrepareOptimizer,
-)
+from torchbay.distributed.groups import Group, is_dense
+from torchbay.distributed.serialization import pack, unpack
+from torchbay.engine.checking import Inventory, require_no_renormalizing
+from torchbay.engine.meta_models import UnsetTensors, materialize, meta_names, require_use
+from torchbay.engine.models import keeping_parameters, move_model, named_tensors
+from torchbay.engine.whole_weights import WholeWeights
+from torchbay.errors import MisconfigurationException
+from torchbay.strategies.protocols import StrategyRuntime, SupportsPrepareInParts
 
 M = TypeVar("M", bound=nn.Module)
-O = TypeVar("O", bound=Optimizer)  # noqa: E741 - it reads well beside its bound
 
 
 class PreparedModels:
     def __init__(
         self,
         runtime: StrategyRuntime,
-        collectives: Collectives,
+        device: torch.device,
         group: Group,
         fillers: Fillers,
         cleanups: contextlib.ExitStack,
     ) -> None:
-        self._runtime, self._collectives, self._group = runtime, collectives, group
-        self._device, self._cleanups = collectives.device, cleanups
-        self._models: dict[nn.Module, Inventory] = {}
-        self._placer = Placer(self._device, group)
-        self._batchnorm = SyncedBatchNorm(group, fillers, cleanups)
+        self._runtime, self._device, self._group, self._cleanups = runtime, device, group, cleanups
+        self._batch_norm = SyncedBatchNorm(group, fillers, cleanups)
+        self._synced: set[nn.Module] = set()
+        self.inventories: dict[nn.Module, Inventory] = {}
         #: The models from the meta device that have not been used yet.
         self.unset: list[UnsetTensors] = []
 
-    def __contains__(self, model: nn.Module) -> bool:
-        return model in self._models
-
     def prepare(
-        self,
-        model: M,
-        *,
-        sync_batchnorm: bool,
-        initialize: Callable[[M], object] | None = None,
+        self, model: M, *, sync_batchnorm: bool, initialize: Callable[[M], object] | None
     ) -> None:
-        inventory = self._models.get(model)
-        if inventory is None:
-            runtime: object = self._runtime
-            in_parts = runtime if isinstance(runtime, SupportsPrepareInParts) else None
-            if unset := self._placer.place(model, in_parts, initialize):
-                self.unset.append(UnsetTensors(model, unset, self._cleanups))
-            self._take_on(model)
-        elif inventory.new_tensors(model):
-            move_model(model, self._device)
-            start_equal(model, [*inventory.new_tensors(model)], self._group, self._device)
-            self._take_on(model)
-        if sync_batchnorm and self._group.size > 1:
-            self._batchnorm.add(model)
+        inventory = self.inventories.get(model)
+        if inventory is None or inventory.new_tensors(model):
+            if inventory is None:
+                self._place(model, initialize)
+            else:
+                move_model(model, self._device)
+                self._start_equal(model, [*inventory.new_tensors(model)])
+            self._runtime.prepare(model)
+            self.inventories[model] = Inventory(model)
+        if (sync_batchnorm or model in self._synced) and self._group.size > 1:
+            self._synced.add(model)
+            self._batch_norm.add(model)
 
-    def build_optimizer(self, model: nn.Module, factory: OptimizerFactory[O]) -> O:
-        optimizer = build_optimizer(factory, model, self._models, self._collectives)
-        runtime: object = self._runtime
-        if isinstance(runtime, SupportsPrepareOptimizer):
-            runtime.prepare_optimizer(model, optimizer)
-        return optimizer
-
-    def owners(self, optimizer: Optimizer, held: Mapping[int, Tensor]) -> list[nn.Module]:
-        """The models whose parameters an optimizer holds, as it is about to step."""
+    def _place(self, model: M, initialize: Callable[[M], object] | None) -> None:
+        on_meta = meta_names(model)
+        if initialize is not None:
+            require_use(initialize, model, on_meta)
         if self._group.size > 1:
-            require_prepared(optimizer, held, self._models)
-        return [
-            model
-            for model, inventory in self._models.items()
-            if not held.keys().isdisjoint(inventory.parameters)
-        ]
+            require_no_renormalizing(model)
+        runtime: object = self._runtime
+        if isinstance(runtime, SupportsPrepareInParts):
+            runtime.prepare_in_parts(model, self._place_part)
+        elif not on_meta:
+            self._place_part(model)
+        if on_meta:
+            materialize(model, self._device)
+            if initialize:
+                with torch.no_grad(), WholeWeights(self._group):
+                    initialize(model)
+            self._place_part(model)  # `initialize` may have made buffers on the host.
+            self.unset.append(UnsetTensors(model, on_meta, self._cleanups))
 
-    def _take_on(self, model: nn.Module) -> None:
-        self._runtime.prepare(model)
-        self._models[model] = Inventory.of(model)
-        self._batchnorm.follow(model)
+    def _place_part(self, part: nn.Module) -> None:
+        if meta_names(part):
+            # Only what has values, such as the pretrained parts of a model with a new head.
+            with keeping_parameters(part):
+                part._apply(lambda each: each if each.is_meta else each.to(self._device))  # type: ignore[no-untyped-call]  # noqa: SLF001
+        else:
+            move_model(part, self._device)
+        whole = [t for t in named_tensors(part).values() if not (t.is_meta or is_sharded(t))]
+        self._start_equal(part, whole)
+
+    @torch.no_grad()
+    def _start_equal(self, model: nn.Module, tensors: Sequence[Tensor]) -> None:
+        """Overwrite those tensors of the model with rank 0's."""
+        group, name = self._group, type(model).__name__
+        if group.size == 1:
+            return
+        if any(map(nn.parameter.is_lazy, tensors)):
+            raise MisconfigurationException(
+                f"The {name} has lazy parameters, which cannot be copied to other ranks. Call it "
+                "once on a batch first."
+            )
+        names = {each: name for name, each in named_tensors(model).items()}
+        layout = [(names.get(t), t.shape, t.dtype, t.requires_grad, is_dense(t)) for t in tensors]
+        for rank, theirs in enumerate(by_rank := group.gather(repr(layout).encode())):
+            if theirs != by_rank[group.rank]:
+                raise MisconfigurationException(
+                    f"The {name} of rank {group.rank} differs from that of rank {rank} in its "
+                    "tensors' names, order, shapes or types. Build the same model on every rank, "
+                    "and sort any set that you build it from."
+                )
+        group.broadcast_tensors([each for each in tensors if is_dense(each)])
+        if others := [each for each in tensors if not is_dense(each)]:
+            own = pack(f"A buffer of the {name}", [] if group.rank else [t.cpu() for t in others])
+            for tensor, value in zip(others, unpack(group.broadcast(own, 0)), strict=True):
+                if tensor.layout == torch.strided:
+                    tensor.data = value.to(self._device)
+                elif group.rank:
+                    torch.utils.swap_tensors(tensor, value.to(self._device))  # type: ignore[no-untyped-call]

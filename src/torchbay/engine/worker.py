@@ -26,15 +26,20 @@ from torchbay.distributed.fillers import Fillers
 from torchbay.distributed.groups import Group
 from torchbay.engine.compiling import compiled_only_with_its_caller, never_compiled
 from torchbay.engine.models import require_module
-from torchbay.engine.optimizers import OptimizerFactory, require_factory
+from torchbay.engine.optimizers import OptimizerFactory, build_optimizer, require_factory
 from torchbay.engine.plan import Plan
 from torchbay.engine.precision import LossScaler, autocaster
 from torchbay.engine.preparing import PreparedModels
 from torchbay.engine.randomness import Randomness
 from torchbay.engine.stepping import Stepper
+from torchbay.errors import MisconfigurationException
 from torchbay.selection.device import Device
 from torchbay.strategies.choice import start_runtime
-from torchbay.strategies.protocols import StrategyContext, SupportsLoaderHooks
+from torchbay.strategies.protocols import (
+    StrategyContext,
+    SupportsLoaderHooks,
+    SupportsPrepareOptimizer,
+)
 
 B = TypeVar("B")
 M = TypeVar("M", bound=nn.Module)
@@ -61,15 +66,12 @@ class Worker(Collectives):
         self._autocast = autocaster(device.type, plan.precision)
         scaler = LossScaler(device.type) if plan.precision == "16-mixed" else None
         context = StrategyContext(
-            target=plan.target,
-            device=device,
-            collectives=Collectives(device, group, fillers),
-            timeout=plan.timeout,
+            target=plan.target, device=device, collectives=self, timeout=plan.timeout
         )
-        runtime, ranks = start_runtime(plan.strategy, context), context.collectives
+        self._runtime = runtime = start_runtime(plan.strategy, context)
         cleanups.callback(runtime.close)
-        self._models = PreparedModels(runtime, ranks, group, fillers, cleanups)
-        self._stepper = Stepper(runtime, self._models, ranks, scaler, fillers, cleanups)
+        self._models = PreparedModels(runtime, device, group, fillers, cleanups)
+        self._stepper = Stepper(runtime, self._models, self, scaler, fillers, cleanups)
         self._backward, self._step = self._stepper.backward, self._stepper.step
         if not self._stepper.is_plain:  # torch.compile cannot trace a strategy.
             self._backward, self._step = never_compiled(self._backward), never_compiled(self._step)
@@ -84,7 +86,7 @@ class Worker(Collectives):
         )
         self._loaders = LoaderContext(
             self,
-            Counts(ranks, plan.timeout, cleanups),
+            Counts(self, plan.timeout, cleanups),
             plan.seed,
             randomness.diverge,
             hooks,
@@ -136,7 +138,10 @@ class Worker(Collectives):
         self._models.prepare(model, sync_batchnorm=sync_batchnorm, initialize=initialize)
         if optimizer is None:
             return model
-        built = self._models.build_optimizer(model, optimizer)
+        built = build_optimizer(optimizer, model, self._models.inventories, self)
+        runtime: object = self._runtime
+        if isinstance(runtime, SupportsPrepareOptimizer):
+            runtime.prepare_optimizer(model, built)
         self._checkpointer.watch(built)
         return model, built
 
@@ -183,7 +188,14 @@ class Worker(Collectives):
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[object]:
         """A context in which gradients only accumulate locally. Put forward and backward inside."""
-        return self._stepper.no_sync(model)
+        if model in self._models.inventories:
+            return self._runtime.no_sync(model)
+        if self.world_size > 1:
+            raise MisconfigurationException(
+                f"no_sync got a {type(model).__name__} that this worker has not prepared. "
+                "Pass the model that prepare returned."
+            )
+        return contextlib.nullcontext()
 
     def step(self, optimizer: Optimizer, *, max_norm: float | None = None) -> torch.Tensor | None:
         """Clip the gradients' total norm to `max_norm`, and step. It does not zero them.
