@@ -456,6 +456,37 @@ def a_layer_added_under_fsdp(worker):
     return refusal(lambda: worker.prepare(model.append(nn.Linear(4, 4))))
 
 
+@program(SAME_AS_ONE)
+def a_filler_that_is_not_finite_beside_synced_batch_norm(worker):
+    model, optimizer = worker.prepare(mlp(nn.BatchNorm1d(4)), sgd, sync_batchnorm=True)
+    for each in worker.prepare_loader([torch.arange(12.0).view(3, 4).sin()]).weighted():
+        worker.backward(model(each.batch).square().sum() / each.samples, weight=each.weight)
+        worker.step(optimizer)
+    return model.state_dict()
+
+
+@program(SAME_AS_ONE)
+def a_parameter_that_the_graph_reaches_with_no_gradient(worker):
+    model, optimizer = worker.prepare(nn.Linear(4, 4), lambda p: torch.optim.SGD(p, 0.1, 0, 0, 0.5))
+
+    def loss(batch, cut):
+        parts = [model.weight.sum(0), model.bias.clone()]
+        parts[cut].grad_fn.register_prehook(lambda gradients: (None,))
+        return (batch * parts[0] + parts[1]).square().mean()
+
+    for cut in range(2):  # One of them is the last to arrive.
+        train(worker, model, optimizer, functools.partial(loss, cut=cut))
+    return model.state_dict()
+
+
+@program(SAME_AS_ONE)
+def a_layer_removed_after_prepare(worker):
+    model, optimizer = worker.prepare(mlp(), sgd)
+    train(worker, model, optimizer)
+    del model[0]
+    return train(worker, model, optimizer)
+
+
 @program(OTHERS)
 def a_filler_leaves_no_trace(worker):
     model = worker.prepare(nn.ModuleList([mlp(), mlp()]))
@@ -517,13 +548,13 @@ def hooked(worker):
 
 @program(OTHERS)
 def bytes_kept_by_synced_batch_norm(worker):
-    norm, kept = worker.prepare(nn.BatchNorm2d(8), sync_batchnorm=True), []
+    norm, kept = worker.prepare(nn.BatchNorm2d(8), sync_batchnorm=True), {}
     batch = torch.randn(4, 8, 16, 16, dtype=torch.bfloat16, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(
-        lambda t: kept.append(t.nbytes) or t, lambda t: t
+        lambda t: kept.setdefault(t.untyped_storage(), t), lambda t: t
     ):
         result = norm(batch)
-    return sum(kept) / batch.nbytes, result.dtype
+    return sum(each.nbytes() for each in kept) / batch.nbytes, result.dtype
 
 
 def rank(folder):

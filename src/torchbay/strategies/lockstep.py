@@ -1,4 +1,4 @@
-"""Noticing ranks that take different ways through a sharded model."""
+"""Noticing ranks that take different ways through their models."""
 
 import functools
 
@@ -14,7 +14,7 @@ _MOST_RANKS_TO_CHECK_EARLY = 32
 
 
 class Lockstep:
-    """A sharded model's collectives pair up by their order alone, so the orders must agree."""
+    """A strategy's collectives pair up by their order alone, so the orders must agree."""
 
     def __init__(self, context: StrategyContext, problem: str) -> None:
         self._context, self._problem = context, problem
@@ -31,20 +31,22 @@ class Lockstep:
 
     def check(self, *_: object) -> None:
         """Raise on every rank if their events differ."""
-        if self._context.collectives.world_size > 1:
-            bounds = torch.tensor([self._digest, -self._digest], device="cpu")
-            dist.all_reduce(bounds, dist.ReduceOp.MAX, self.host_group)
-            if bounds.sum():
-                raise MisconfigurationException(self._problem)
+        self.merge([])
 
     def check_and_merge(self, flags: list[bool]) -> list[bool]:
-        """As `check`, and return which of the flags any rank has set."""
+        """As `merge`, where a rank that has gone astray may be in `check`."""
         self.check()
-        if self._context.collectives.world_size == 1 or not flags:
-            return flags
-        shared = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-        dist.all_reduce(shared, dist.ReduceOp.MAX, self.host_group)
-        return shared.bool().tolist()
+        return self.merge(flags)
+
+    def merge(self, flags: list[bool]) -> list[bool]:
+        """As `check`, and return which flags any rank has set. All must give equally many."""
+        shared = torch.tensor([self._digest, -self._digest, *flags], device="cpu")
+        if self._context.collectives.world_size > 1:
+            dist.all_reduce(shared, dist.ReduceOp.MAX, self.host_group)
+        highest, negated_lowest, *merged = shared.tolist()
+        if highest != -negated_lowest:
+            raise MisconfigurationException(self._problem)
+        return [*map(bool, merged)]
 
     @functools.cached_property
     def host_group(self) -> "dist.ProcessGroup":

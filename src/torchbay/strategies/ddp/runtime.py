@@ -31,14 +31,23 @@ from torchbay.strategies.ddp.buckets import (
     gradients_set_aside,
 )
 from torchbay.strategies.ddp.drift import DriftCheck
+from torchbay.strategies.lockstep import Lockstep
 from torchbay.strategies.protocols import BackwardPass, OptimizerStep, StrategyContext
+
+_UNEQUAL_PASSES = (
+    "Some ranks ran more backward passes through the prepared models than others, so their "
+    "gradients cannot be paired. Call worker.backward equally often on every rank, or put the "
+    "passes that only some ranks run inside worker.no_sync(model)."
+)
 
 
 @attrs.define(eq=False)
 class _Replica:
     sync_buffers: BufferSync
     drift: DriftCheck
-    #: Its parameters that have ever been trainable, but for those that an earlier model shares.
+    #: Its parameters when it was last prepared. The engine refuses to step with any others.
+    held: list[nn.Parameter] = attrs.Factory(list)
+    #: Those that have ever been trainable, but for those that an earlier model shares.
     parameters: list[nn.Parameter] = attrs.Factory(list)
     #: Their identities, types and shapes, which `buckets` is built for.
     layout: object = None
@@ -87,7 +96,7 @@ class DDPRuntime:
         self._sparse = SparseRows(context.collectives)
         self._after_direct_backward = AfterBackward(self._average_after_direct_backward)
         self._is_in_own_backward = False
-        self._steps = 0
+        self._lockstep = Lockstep(context, _UNEQUAL_PASSES)
         self._hooks = contextlib.ExitStack()
 
     def prepare(self, model: nn.Module) -> None:
@@ -96,6 +105,7 @@ class DDPRuntime:
         drift = DriftCheck(model, self._context.collectives)
         replica = self._replicas.setdefault(model, _Replica(sync_buffers, drift))
         replica.sync_buffers, replica.is_in_doubt = sync_buffers, True
+        replica.held = list(model.parameters())
         known = {id(each) for other in self._trained for each in other.parameters}
         self._follow_changes()
         late = (each for each in replica.parameters if id(each) not in known)
@@ -147,7 +157,7 @@ class DDPRuntime:
                     self._sparse.make_sparse(parameter)
 
     def after_step(self, step: OptimizerStep) -> None:
-        self._steps += 1
+        self._lockstep.note()
         for model in step.models:
             replica = self._replicas[model]
             replica.is_in_doubt = True
@@ -179,7 +189,7 @@ class DDPRuntime:
         during: BackwardPass | None = None,
         reachable: set[int] | None = None,
     ) -> None:
-        buckets = replica.buckets or self._buckets(replica)
+        buckets = replica.buckets = replica.buckets or self._new_buckets(replica.parameters)
         try:
             buckets.begin(reachable)
             if during:
@@ -202,19 +212,9 @@ class DDPRuntime:
     def _average_touched(self, replicas: Sequence[_Replica], is_stepping: bool = False) -> None:
         if not replicas:
             return
-        place = 2 * self._steps + is_stepping
+        self._lockstep.note(is_stepping)
         touched = [each.is_touched and each in replicas for each in self._trained]
-        header = torch.tensor([place, -place, *touched], device="cpu")
-        dist.all_reduce(header, dist.ReduceOp.MAX, self._host_group)
-        latest, negated_earliest, *touched_anywhere = header.tolist()
-        if latest != -negated_earliest:
-            raise MisconfigurationException(
-                f"In step {-negated_earliest // 2 + 1}, some ranks ran more backward passes "
-                "through the prepared models than others, so their gradients cannot be paired. "
-                "Call worker.backward equally often on every rank, or put the passes that only "
-                "some ranks run inside worker.no_sync(model)."
-            )
-        for replica, is_touched in zip(self._trained, touched_anywhere, strict=True):
+        for replica, is_touched in zip(self._trained, self._lockstep.merge(touched), strict=True):
             if is_touched:
                 self._average(replica)
         for replica in replicas:
@@ -228,10 +228,10 @@ class DDPRuntime:
             self._after_direct_backward.request()
 
     def _follow_changes(self) -> None:
-        """Notice parameters that have been added, replaced, thawed or converted."""
+        """Notice parameters that have been prepared, thawed or converted."""
         structure = [
-            [(id(each), each.requires_grad, each.dtype, each.shape) for each in model.parameters()]
-            for model in self._replicas
+            [(id(each), each.requires_grad, each.dtype, each.shape) for each in replica.held]
+            for replica in self._replicas.values()
         ]
         if structure == self._structure:
             return
@@ -239,10 +239,13 @@ class DDPRuntime:
         self._hooks.close()
         trained = {id(each) for replica in self._trained for each in replica.parameters}
         taken: set[int] = set()
-        for model, replica in self._replicas.items():
-            own = [each for each in model.parameters() if id(each) not in taken and _learns(each)]
+        for replica in self._replicas.values():
+            own = [each for each in replica.held if id(each) not in taken and _learns(each)]
             taken.update(map(id, own))
-            self._watch(replica, own)
+            hook = functools.partial(self._on_gradient, replica)
+            with trainable(own):
+                for each in own:
+                    self._hooks.enter_context(each.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
             own = [each for each in own if each.requires_grad or id(each) in trained]
             layout = [(id(each), each.dtype, each.shape) for each in own]
             if layout != replica.layout:
@@ -251,29 +254,17 @@ class DDPRuntime:
                 replica.is_touched |= any(each.grad is not None for each in own)
         self._trained = [each for each in self._replicas.values() if each.parameters]
 
-    def _watch(self, replica: _Replica, parameters: Sequence[nn.Parameter]) -> None:
-        hook = functools.partial(self._on_gradient, replica)
-        self._hooks.callback(list, parameters)  # Their ids must not be reused meanwhile.
-        with trainable(parameters):
-            for each in parameters:
-                self._hooks.enter_context(each.register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
-
-    def _buckets(self, replica: _Replica) -> GradientBuckets | HostBuckets:
-        if self._is_staged and not (replica.buckets or self._add_comm_hook):
-            replica.buckets = HostBuckets(replica.parameters, self._group, self._sparse)
-        replica.buckets = replica.buckets or GradientBuckets(
-            replica.parameters, self._group, self._sparse, self._bucket_cap_mb, self._add_comm_hook
+    def _new_buckets(self, parameters: list[nn.Parameter]) -> GradientBuckets | HostBuckets:
+        if self._is_staged and not self._add_comm_hook:
+            return HostBuckets(parameters, self._group, self._sparse)
+        return GradientBuckets(
+            parameters, self._group, self._sparse, self._bucket_cap_mb, self._add_comm_hook
         )
-        return replica.buckets
 
-    # Groups of our own, so that no collective of the program's can pair up with one of ours.
     @functools.cached_property
     def _group(self) -> dist.ProcessGroup:
+        """Our own, so that no collective of the program's can pair up with one of ours."""
         return new_group(self._context.timeout)
-
-    @functools.cached_property
-    def _host_group(self) -> dist.ProcessGroup:
-        return new_group(self._context.timeout, on_host=True)
 
 
 def _learns(parameter: nn.Parameter) -> bool:

@@ -14,7 +14,10 @@ from torchbay.strategies.protocols import StrategyContext, StrategyRuntime, Stra
 from torchbay.strategies.single import SingleRuntime
 
 _HINTS = {
-    "mixed torch.Tensor and DTensor": "a sharded parameter was used outside the model's forward",
+    "mixed torch.Tensor and DTensor": (
+        "a sharded parameter was used outside the model's forward, as by a checkpoint that lacks "
+        "use_reentrant=False"
+    ),
     "for storage of size 0": "a weight was needed after FSDP had freed it",
     "no attribute '_local_tensor'": "a sharded parameter cannot be replaced, only changed in place",
     "FSDP does not support deepcopy": "a sharded model cannot be copied",

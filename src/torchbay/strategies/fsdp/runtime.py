@@ -100,13 +100,6 @@ class FSDPRuntime(SingleRuntime):
         self._is_filler = backward.is_filler
         try:
             torch.autograd.backward(backward.loss)
-        except RuntimeError as error:
-            if "mixed torch.Tensor and DTensor" not in str(error):
-                raise
-            raise MisconfigurationException(
-                "Under strategy='fsdp', a block was run again in the backward pass, but its "
-                "weights were not gathered. Pass use_reentrant=False to checkpoint."
-            ) from error
         finally:
             self._is_filler = False
 
