@@ -20,9 +20,8 @@ class DDP:
     #: The size of a gradient bucket, in MiB. ``None`` is torch's default of 25.
     bucket_cap_mb: float | None = None
     #: Whether to search each loss's graph for unused parameters. With ``False``, the all-reduce
-    #: overlaps with the backward pass even with custom autograd functions,
-    #: and a gradient that arrives twice is an error. With either value, there is no overlap if
-    #: several models have trainable parameters, or if you call ``loss.backward()`` yourself.
+    #: overlaps with the backward pass even with custom autograd functions, and a gradient that
+    #: arrives twice, as through reentrant checkpointing, is an error.
     find_unused_parameters: bool = True
     #: As for ``DistributedDataParallel.register_comm_hook``. Any: the state is the hook's own.
     comm_hook: "Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]] | None" = None

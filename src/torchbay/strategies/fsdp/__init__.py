@@ -26,13 +26,18 @@ _HINTS = {
 
 @attrs.frozen(kw_only=True)
 class FSDP:
-    """Shards the parameters, gradients and optimizer state across devices, with torch's FSDP2."""
+    """Shards the parameters, gradients and optimizer state across devices, with torch's FSDP2.
+
+    On one device it shards nothing.
+    """
 
     #: The blocks, which are all-gathered one at a time: a set of classes, or a predicate. The
-    #: default is the members of a ``ModuleList``, ``ModuleDict`` or ``Sequential`` with submodules.
+    #: default is the members of a ``ModuleList``, ``ModuleDict`` or ``Sequential`` with submodules,
+    #: which are not divided further.
     wrap: Wrap | None = attrs.field(default=None, hash=False)
     #: How many copies of the model the devices hold together. Above 1 this is HSDP: neighbouring
-    #: ranks share one copy, and only gradients are sent between the copies.
+    #: ranks share one copy, and only gradients are sent between the copies. It must divide the
+    #: number of devices, and the number of machines is a good choice.
     replicas: int = 1
     #: Under mixed precision, whether weights are gathered in the 16-bit type. Gradients are
     #: averaged in float32 either way.
