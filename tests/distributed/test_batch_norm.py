@@ -36,6 +36,14 @@ def test_results_gradients_and_running_statistics(options):
     torch.testing.assert_close(found, wanted)
 
 
+def test_no_values_on_any_rank_leave_the_running_statistics_alone():
+    layer = nn.BatchNorm1d(3)
+    with contextlib.ExitStack() as cleanups:
+        SyncedBatchNorm(SingleProcessGroup(), Fillers(), cleanups).add(layer)
+        layer(torch.ones(0, 3))
+    assert layer.running_var.tolist() == [1, 1, 1]
+
+
 def test_a_narrow_batch_keeps_its_type_and_gets_float32_statistics():
     found, wanted = (observed(is_synced=each, dtype=torch.bfloat16) for each in (True, False))
     torch.testing.assert_close(found[:2], wanted[:2])

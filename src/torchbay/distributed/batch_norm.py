@@ -69,8 +69,9 @@ class SyncedBatchNorm(TorchFunctionMode):
         if running_mean is not None and running_var is not None:
             with torch.no_grad():
                 unbiased = variance * count / (count - 1).clamp(min=1)
-                running_mean.lerp_(mean.to(running_mean.dtype), given["momentum"])
-                running_var.lerp_(unbiased.to(running_var.dtype), given["momentum"])
+                momentum = given["momentum"] * count.clamp(max=1)  # No values, no change.
+                running_mean.add_((mean - running_mean) * momentum)
+                running_var.add_((unbiased - running_var) * momentum)
         scale = torch.rsqrt(variance + given["eps"])
         scale = scale if given["weight"] is None else scale * given["weight"]
         shift = torch.zeros_like(mean) if given["bias"] is None else given["bias"]
