@@ -159,6 +159,7 @@ class GradientBuckets:
             )
         self._reported.add(at)
         if self._may_finish_in_pass and len(self._reported) == len(self._parameters):
+            # If every parameter will have a gradient, the marks need no pass of their own.
             lacking = [each for each, p in enumerate(self._parameters) if p.grad is None]
             if gradient is not None and lacking in ([], [at]):
                 self._marks.grad = self._all_used.clone()
