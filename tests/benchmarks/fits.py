@@ -54,10 +54,10 @@ def with_trainer(model, loader, folder, step):
 
     def step_without_hooks(model, batch):
         # Our hooks on every optimizer in the process must not slow the others' turns.
-        hooks = trainer._current.worker._stepper._direct
-        hooks.is_paused = True
+        hooks = trainer._current.worker._stepper
+        hooks.is_stepping = True
         loss = step(model, batch)
-        hooks.is_paused = False
+        hooks.is_stepping = False
         return loss
 
     trainer.fit(model, loader, step=step_without_hooks, optimizer=sgd)

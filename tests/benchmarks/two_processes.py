@@ -71,7 +71,7 @@ def take_turns(worker, case):
 
     def together(name, *loop):
         # Our hooks on every optimizer in the process must not slow the others.
-        worker._stepper._direct.is_paused = name != OURS
+        worker._stepper.is_stepping = name != OURS
         worker.barrier()
         return timed(*loop)()
 

@@ -253,6 +253,8 @@ def default_backend(kind: str) -> str:
         name = dist.get_default_backend_for_device(kind)
     except ValueError:
         return HOST
+    if name == "nccl" and not dist.is_nccl_available():  # As on Windows.
+        return _GLOO
     return HOST if name == "fake" else name  # torch's group for tests, which sends nothing.
 
 

@@ -30,9 +30,9 @@ class Inventory:
             for name, each in module.named_parameters(path, recurse=False):
                 if id(each) not in self.parameters and not (is_old and name in self._sharded):
                     found.setdefault(each, name)
-            for name, buffer in module._buffers.items():  # noqa: SLF001
+            for name, buffer in module.named_buffers(recurse=False):
                 is_cache = is_old and name in module._non_persistent_buffers_set  # noqa: SLF001
-                if not (buffer is None or is_cache or name in self._buffers.get(module, ())):
+                if not (is_cache or name in self._buffers.get(module, ())):
                     found.setdefault(buffer, f"{path}.{name}".lstrip("."))
         return found
 

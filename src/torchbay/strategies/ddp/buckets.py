@@ -84,8 +84,6 @@ class GradientBuckets:
         self._is_lossy = add_comm_hook is not None
         #: The parameters that autograd or we have reported; ``None`` between two averages.
         self._reported: set[int] | None = None
-        #: Whether the pass is known to nest no other, whose end the reducer would wait in.
-        self._may_finish_in_pass = False
         self._hooks = contextlib.ExitStack()
         with trainable(parameters):
             self.ddp = DistributedDataParallel(
@@ -110,19 +108,15 @@ class GradientBuckets:
         """From now on, send buckets as they fill. What is not `reachable` is complete already."""
         self.ddp.reducer.prepare_for_backward([])
         self._reported = set()
-        self._may_finish_in_pass = reachable is not None and not self._is_lossy
         if reachable is not None:
-            unused = [at for at, each in enumerate(self._parameters) if id(each) not in reachable]
-            self._reported.update(unused)
-            self._report(unused)
+            self._report([at for at, p in enumerate(self._parameters) if id(p) not in reachable])
 
     def finish(self) -> None:
         """Send the rest, and wait. Each gradient becomes the mean over the ranks."""
-        reported, self._reported = self._reported or (), None
-        if self._marks.grad is not None:  # They went with the last gradient, and all are used.
-            self._marks.grad = None
-            return
-        self._report([at for at in range(len(self._parameters)) if at not in reported])
+        count = len(self._parameters)
+        if len(reported := self._reported or ()) < count:
+            self._report([at for at in range(count) if at not in reported])
+        self._reported = None
         is_used = [each.grad is not None for each in self._parameters]
         marks = self._all_used
         if not all(is_used):
@@ -142,6 +136,8 @@ class GradientBuckets:
         self._hooks.close()
 
     def _report(self, positions: Sequence[int]) -> None:
+        assert self._reported is not None
+        self._reported.update(positions)
         for at in positions:
             self._sparse.make_dense(self._parameters[at])
             self.ddp.reducer._autograd_hook(at)  # type: ignore[attr-defined]  # noqa: SLF001
@@ -158,12 +154,6 @@ class GradientBuckets:
                 "find_unused_parameters=True, or pass use_reentrant=False to checkpoint."
             )
         self._reported.add(at)
-        if self._may_finish_in_pass and len(self._reported) == len(self._parameters):
-            # If every parameter will have a gradient, the marks need no pass of their own.
-            lacking = [each for each, p in enumerate(self._parameters) if p.grad is None]
-            if gradient is not None and lacking in ([], [at]):
-                self._marks.grad = self._all_used.clone()
-                self.ddp.reducer._autograd_hook(len(self._parameters))  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 class HostBuckets:
