@@ -2,6 +2,7 @@ import collections
 import contextlib
 import itertools
 import random
+import threading
 import types
 
 import numpy as np
@@ -272,6 +273,46 @@ def test_any_other_change_starts_the_epoch_again(before, after, said):
         found = collections.Counter(resumed(before, after))
     assert found.total() == 12 + len(whole := flat(after(None) if callable(after) else after))
     assert set(whole) <= set(found)
+
+
+class Drawing:
+    """It has a cursor, and a generator inside a part."""
+
+    def __init__(self):
+        self.cursor, self.rows = 0, list(range(2000))
+        self.transform = types.SimpleNamespace(rng=np.random.default_rng(0))
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        self.cursor += 1
+        return self.rows[self.cursor] + 100 * int(self.transform.rng.integers(100))
+
+
+def test_a_save_does_not_advance_a_data_set():
+    def job(worker, saves):
+        loader = worker.prepare_loader(DataLoader(Subset(Drawing(), range(20)), 4))
+        return [(batch.tolist(), saves and loader.state_dict())[0] for batch in loader]
+
+    assert run(lambda worker: job(worker, True)) == run(lambda worker: job(worker, False))
+
+
+@pytest.mark.parametrize("kind", ["locked", "with a finalizer"])
+def test_a_data_set_that_cannot_be_copied_is_still_compared(kind):
+    class Rows(list):
+        pass
+
+    class Closing(Rows):
+        def __del__(self):
+            closed.append(id(self))
+
+    closed, make = [], Rows if kind == "locked" else Closing
+    before, after = make(range(20)), make(range(19, -1, -1))
+    before.lock = after.lock = threading.Lock() if kind == "locked" else None
+    with pytest.warns(UserWarning, match="or their order"):
+        resumed(DataLoader(before, 4), DataLoader(after, 4))
+    assert not closed
 
 
 def test_a_batch_that_the_position_falls_inside_is_read_again():

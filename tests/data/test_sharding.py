@@ -354,6 +354,8 @@ def test_comparing_does_not_advance_a_sampler():
 
     found = on_ranks(2, lambda p, _: records(p(DataLoader(range(9), 2, sampler=Counting()))))
     assert flat(found) == [1, 2, 3, 4]
+    once = on_ranks(2, lambda p, _: records(p(DataLoader(range(8), 2, sampler=iter(range(8))))))
+    assert flat(once) == list(range(8))
 
 
 class SplitsItself(DataLoader):
@@ -401,7 +403,6 @@ def diverging(rank):
     [
         (lambda rank: DataLoader(range(8), 2, sampler=[rank, *range(2, 8)]), None, "samples"),
         (lambda rank: DataLoader(range(8), 2, sampler=[rank, *range(2, 8)]), True, "same seed"),
-        (lambda rank: DataLoader(range(8), 2, sampler=(at for at in range(8))), None, "copied"),
         (lambda rank: iter([(torch.ones(1), threading.Lock())]), None, "cannot be compared"),
         (splits_itself, None, "different batches"),
         (lambda rank: DataLoader(ConcatDataset([range(rank, 8, 2)])), None, "different batches"),
@@ -433,7 +434,7 @@ def test_another_thread_gets_each_sample_once_or_is_refused(kind):
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             return pool.submit(records, prepare(WHOLE[kind](24, 4))).result()
 
-    if kind in ("indexed", "list"):
+    if kind == "list":
         assert sorted(flat(on_ranks(2, job))) == list(range(24))
     else:
         with pytest.raises(MisconfigurationException, match="another thread"):

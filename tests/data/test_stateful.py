@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from torchbay import Engine
+from torchbay.data.rng import host_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
 
@@ -91,8 +92,7 @@ def run(build, stop, accumulate=1):
 def test_it_resumes_exactly_and_is_not_read_again(build, stop):
     unbroken, resumed, read = run(build, stop)
     assert resumed == unbroken
-    # After one batch it cannot be told whether a loader draws for each batch, or only as it starts.
-    assert read == sum(np.size(each) for each in resumed) or stop == 1
+    assert read == sum(np.size(each) for each in resumed)
 
 
 @pytest.mark.parametrize("stop", [2, 3, 4])
@@ -117,3 +117,20 @@ def test_a_state_that_no_checkpoint_can_hold_is_replaced_by_reading_again():
     with pytest.warns(UserWarning, match="state_dict of the Odd"):
         unbroken, resumed, read = run(Odd, 3)
     assert (resumed, read) == (unbroken, 28)
+
+
+def test_a_state_of_the_previous_layout_goes_on_without_reading():
+    def job(worker):
+        first, second = (worker.prepare_loader(ShufflesAsItStarts()) for _ in range(2))
+        batches = iter(first)
+        list(itertools.islice(batches, 3))
+        state = first.state_dict()
+        state["snapshots"][0] |= {"rng": host_state(), "drew_at_start_only": True}
+        del state["is_legacy"]
+        second.load_state_dict(state | {"version": 3, "method": {"counts_rows": False}})
+        unbroken = list(batches)
+        READ.clear()
+        assert list(second) == unbroken
+        assert len(READ) == 11
+
+    Engine(accelerator="cpu").spawn(job)

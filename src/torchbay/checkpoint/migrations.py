@@ -11,9 +11,6 @@ from typing import Any, TypeAlias
 # Any: a checkpoint holds whatever its writer put there.
 State: TypeAlias = Mapping[str, Any]
 
-#: How the first release read an epoch. One that it began must be finished in the same way.
-_FIRST_METHOD = {"draws_indices": True, "counts_rows": True, "reads_on_each_rank": True}
-
 
 def run_state(state: State) -> State:
     """The first release did not name an optimizer's parameters, so those match by position."""
@@ -33,8 +30,14 @@ def loader_state(state: State) -> State:
     if "version" not in state:
         unknown: State = {"seed": None, "is_split": None, "outline": {}, "snapshots": []}
         state = {**unknown, **state, "version": 2, "is_legacy": state["done"] > 0}
-    if state["version"] == 2:
-        state = {**state, "version": 3, "method": _FIRST_METHOD if state["is_legacy"] else {}}
+    if state["version"] == 3:
+        state = {**state, "is_legacy": any(state["method"].values())}
+    if state["version"] < 4:
+        snapshots = [dict(each) for each in state["snapshots"]]
+        for each in snapshots:
+            if each.pop("drew_at_start_only"):
+                each["rng"] = None
+        state = {**state, "version": 4, "snapshots": snapshots}
     return state
 
 

@@ -113,11 +113,6 @@ def count_samples(batch: Any) -> int:  # Any: its exact type is tested, which is
     return len(column) if isinstance(column, COLLECTIONS) and isinstance(column, Sized) else 1
 
 
-def is_many(index: object) -> bool:
-    """Whether what a sampler gave is several indices, and not one."""
-    return isinstance(index, list | tuple | range) or bool(getattr(index, "shape", ()))
-
-
 def too_deep() -> ContractError:
     return ContractError(
         f"A batch is nested more than {DEEPEST} levels deep, or contains itself. Flatten it, or "

@@ -3,7 +3,7 @@
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, TypeAlias, TypeGuard
 
 import attrs
@@ -21,8 +21,7 @@ from torch.utils.data import (
 
 from torchbay.core.messages import package_of
 from torchbay.data.batches import clone, pin
-from torchbay.data.rng import IsolatedRng, derived_seed
-from torchbay.data.source import ShardConfig
+from torchbay.data.rng import derived_seed
 
 # Any: a DataLoader's parameter is the type of a sample, which is of no concern.
 AnyDataLoader: TypeAlias = DataLoader[Any]
@@ -136,24 +135,14 @@ def keeping_workers(new: AnyDataLoader, old: AnyDataLoader) -> AnyDataLoader:
     return new
 
 
-def collating(loader: AnyDataLoader, config: ShardConfig) -> dict[str, object]:
+def collating(loader: AnyDataLoader, pinned: bool) -> dict[str, object]:
     """The changes for `copy_of` that make the loader yield `Collated` records."""
     return {
         "collate_fn": _Collate(
             loader.collate_fn, loader.batch_sampler is not None, not gives_new_batches(loader)
         ),
-        "pin_memory": loader.pin_memory or config.pinned,
+        "pin_memory": loader.pin_memory or pinned,
     }
-
-
-def load_apart(loader: AnyDataLoader, batches: Sequence[object], **changes: object) -> list[object]:
-    """Load those lists of indices under one fixed seed, with no trace on the run's numbers."""
-    # In the loader's own workers, as a data set may open its files only there.
-    changes |= {index_sampler_name(loader): batches, "persistent_workers": False}
-    twin = copy_of(loader, pin_memory=False, **changes)
-    seed_workers(twin, 0, 0, 0)
-    with IsolatedRng(0):
-        return [clone(each) for each in twin]
 
 
 def seed_workers(loader: AnyDataLoader, seed: int, epoch: int, rank: int) -> None:

@@ -2,75 +2,69 @@
 
 import itertools
 import operator
-from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
+from torchbay.data import dataloaders, samplers
 from torchbay.data.batches import clone
-from torchbay.data.dataloaders import (
-    AnyDataLoader,
-    Relay,
-    collating,
-    copy_of,
-    gives_new_batches,
-    index_sampler_name,
-    is_plain,
-    keeping_workers,
-    length_of,
-    load_apart,
-    seed_workers,
-)
-from torchbay.data.position import Outline, Position, Snapshot
-from torchbay.data.samplers import EpochIndices, IndexBatches
-from torchbay.data.sharding import Indices, Peers, Share
-from torchbay.data.source import Reading, ShardConfig
+from torchbay.data.comparison import require_one_data_set
+from torchbay.data.dataloaders import AnyDataLoader, index_sampler_name, length_of
+from torchbay.data.position import Outline, Position
+from torchbay.data.probing import load_apart
+from torchbay.data.rng import IsolatedRng
+from torchbay.data.sharding import Indices, Share, chunks, round_robin, sync_batch_counts, take
+from torchbay.data.source import LoaderContext, Reading, Source
 from torchbay.distributed.digests import digest
 
 B = TypeVar("B")
 
+_BATCHES_DRAWN_AT_ONCE = 256
+_INDICES_IN_OUTLINE = 64
 _SAMPLES_IN_OUTLINE = 16
 #: With any other sampler, the data set's keys need not be the numbers below its length.
 _WHOLE_RANGE = (SequentialSampler, RandomSampler, DistributedSampler)
-_INDICES = operator.attrgetter("indices")
 
 
-class IndexedSource(Generic[B]):
-    def __init__(self, loader: AnyDataLoader, config: ShardConfig, is_split: bool) -> None:
-        self._config, self.is_split = config, is_split
-        self._indices = IndexBatches(loader, config, is_split)
-        self._relay = Relay()
-        is_pinned = config.pinned or loader.pin_memory
-        self._collates = (is_pinned or not gives_new_batches(loader)) and is_plain(loader)
-        self.loader = loader
+class IndexedSource(Source[B]):
+    loader: AnyDataLoader
+
+    def __init__(
+        self, loader: AnyDataLoader, context: LoaderContext, shard: bool | None, may_prefetch: bool
+    ) -> None:
+        super().__init__(loader, context, shard)
+        self._may_prefetch, self._relay = may_prefetch, dataloaders.Relay()
+        is_pinned = context.pinned or loader.pin_memory
+        needs_care = is_pinned or not dataloaders.gives_new_batches(loader)
+        self._collates = needs_care and dataloaders.is_plain(loader)
         self._own = self._copy()
+        #: The epoch's first indices.
         self._head: Indices = []
         self._outline: Outline | None = None
-        self._looked_at: tuple[Position, EpochIndices] | None = None
+        self._is_unverified = self._is_shared
 
-    def steps(self) -> int | None:
-        return self._indices.steps()
-
-    def look_ahead(self, start: Position) -> None:
-        if self._looked_at is None or self._looked_at[0] != start:
-            epoch = self._indices.from_position(start)
-            self._looked_at, self._head, self._outline = (start, epoch), epoch.head, None
-
-    def read(self, start: Position) -> Reading[B]:
-        self.look_ahead(start)
-        assert self._looked_at is not None
-        epoch, self._looked_at = self._looked_at[1], None
-        self._own = keeping_workers(self._copy(), self._own)  # set_epoch may change it.
-        peers = self._config.peers
-        # Any: an idle rank's batches are lists of indices until it has been lent one.
-        batches: Iterator[Share[Any]] = (
-            epoch.remaining if peers.rank in epoch.idle_ranks else self._load(epoch, start)
-        )
-        if epoch.idle_ranks:
-            batches = _with_lent_batch(batches, peers, peers.rank in epoch.idle_ranks)
-        return Reading(start.done, epoch.done, batches)
+    def open(self, start: Position) -> Reading[B]:
+        context, batches = self._context, self._index_batches(start)
+        steps = max(1, _BATCHES_DRAWN_AT_ONCE // self._group)  # As many as are drawn anyway.
+        first = list(itertools.islice(batches, steps * self._group // context.hooks.devices))
+        if self._is_unverified:
+            require_one_data_set(self.loader, first, context, self._shard)
+            self._is_unverified = False
+        self._head = list(itertools.islice(itertools.chain(*first), _INDICES_IN_OUTLINE))
+        self._outline, batches = None, itertools.chain(first, batches)
+        if self.is_split:
+            return self._open_own_shard(batches, start)
+        past = list(take(batches, start.done, len))
+        done = sum(map(len, past))
+        if done > start.done:  # After a change of batch size, a run can resume inside a batch.
+            batches, done = itertools.chain([past.pop()[start.done - done :]], batches), start.done
+        rank, ranks = context.rank, context.world_size
+        loaded = self._load(past[rank::ranks], round_robin(_counted(batches), rank, ranks), start)
+        return Reading(loaded, done, done < start.done)
 
     def close(self) -> None:
+        super().close()
         self._own = self._copy()
 
     def outline(self) -> Outline:
@@ -80,54 +74,94 @@ class IndexedSource(Generic[B]):
             if length and type(self.loader.sampler) in _WHOLE_RANGE and self.loader.batch_size:
                 indices = range(0, length, max(1, length // _SAMPLES_IN_OUTLINE))
             # Twice, because samples that are augmented without a seed tell nothing.
-            first, second = (
-                digest(load_apart(self.loader, [list(indices)] if head else [], collate_fn=_as_is))
-                for _ in range(2)
-            )
+            loads = load_apart(self.loader, [list(indices)] if head else [], collate_fn=_as_is)
+            first, second = map(digest, itertools.islice(loads, 2))
             content = first if first == second else None
             self._outline = Outline(length, digest(head), len(head), content)
         return self._outline
 
-    def snapshots(self, done: int, *, is_ahead: bool) -> tuple[Snapshot, ...]:
-        return ()
+    # Any: a batch sampler is whatever yields lists of indices.
+    def _sampler(self) -> Any:
+        loader, name = self.loader, index_sampler_name(self.loader)
+        return samplers.rank_samplers(loader, self._context).get(name, getattr(loader, name))
 
-    def _copy(self) -> AnyDataLoader:
-        changes = collating(self.loader, self._config) if self._collates else {}
-        return copy_of(self.loader, **changes, **{index_sampler_name(self.loader): self._relay})
+    def _own_steps(self) -> int | None:
+        if (batches := length_of(sampler := self._sampler())) is None:
+            return None
+        return batches // self._group if _drops_last(sampler) else -(-batches // self._group)
 
-    def _load(self, epoch: EpochIndices, start: Position) -> Iterator[Share[B]]:
-        loader, prefetch = self._own, self._config.prefetch
-        # Any: a record's indices give way to the batch that is loaded for them.
-        remaining: Iterator[Share[Any]] = epoch.remaining
+    def _index_batches(self, start: Position) -> Iterator[Indices]:
+        self._context.require_own_thread()
+        self._tell_epoch(start.epoch, samplers.listeners_of(self.loader))
+        sampler = self._sampler()
+        batches = _drawn(sampler, self._new_rng(start, samplers.with_inner_samplers(sampler)))
+        if self._group > 1 and _drops_last(sampler):  # All batches of a step, or none.
+            whole = (each for each in chunks(batches, self._group) if len(each) == self._group)
+            batches = itertools.chain.from_iterable(whole)
+        if (devices := self._context.hooks.devices) > 1:
+            batches = (list(itertools.chain(*each)) for each in chunks(batches, devices))
+        return batches
+
+    def _open_own_shard(self, batches: Iterator[Indices], start: Position) -> Reading[B]:
+        own = sync_batch_counts(_counted(batches), self._context, _BATCHES_DRAWN_AT_ONCE)
+        first = list(itertools.islice(own, 1))
+        own = itertools.chain(first, own)
+        past = list(take(own, start.done, lambda each: each.global_samples))
+        done = sum(each.global_samples for each in past)
+        loaded = self._load([each.batch for each in past], own, start)
+        if first and not all(first[0].samples_by_rank):
+            # A rank without data repeats a loaded batch, as another's indices mean nothing to it.
+            spare = next(load_apart(self.loader, [first[0].batch])) if first[0].samples else []
+            lent = next(filter(None, self._context.all_gather(spare)))[0]
+            loaded = loaded if spare else (each.holding(clone(lent)) for each in own)
+        return Reading(loaded, done, done < start.done)
+
+    # Any: a record's indices give way to the batch that is loaded for them.
+    def _load(
+        self, past: list[Indices], remaining: Iterator[Share[Any]], start: Position
+    ) -> Iterator[Share[B]]:
+        # A new copy, as set_epoch may have changed the loader.
+        self._own = loader = dataloaders.keeping_workers(self._copy(), self._own)
+        prefetch = self._context.hooks.prefetch if self._may_prefetch else iter
         # A prefetching thread must not draw random numbers, for samples or for indices.
         if prefetch is iter or not loader.num_workers or self.steps() is None:
             prefetch = iter
         else:
             remaining = iter(list(remaining))
         # Loader workers have random states of their own, which only loading again brings back.
-        replayed = epoch.past if loader.num_workers else []
+        replayed = past if loader.num_workers else []
         to_load, to_yield = itertools.tee(remaining)
-        self._relay.items = itertools.chain(replayed, map(_INDICES, to_load))
-        seed_workers(loader, start.seed, start.epoch, self._config.peers.rank)
+        self._relay.items = itertools.chain(replayed, map(operator.attrgetter("indices"), to_load))
+        dataloaders.seed_workers(loader, start.seed, start.epoch, self._context.rank)
         loaded = itertools.islice(prefetch(loader), len(replayed), None)
         for batch, own in zip(loaded, to_yield, strict=False):
             own.batch = batch.batch if self._collates else batch
             yield own
+
+    def _copy(self) -> AnyDataLoader:
+        changes = dataloaders.collating(self.loader, self._context.pinned) if self._collates else {}
+        changes[index_sampler_name(self.loader)] = self._relay
+        return dataloaders.copy_of(self.loader, **changes)
+
+
+def _drawn(sampler: Iterable[Iterable[object]], rng: IsolatedRng) -> Iterator[Indices]:
+    with rng:  # Some batch samplers refill one list, which drawing ahead would overwrite.
+        groups = chunks(map(list, sampler), _BATCHES_DRAWN_AT_ONCE)
+    while True:
+        with rng:
+            drawn = next(groups, [])
+        yield from drawn
+        if len(drawn) < _BATCHES_DRAWN_AT_ONCE:
+            return
 
 
 def _as_is(samples: object) -> object:
     return samples
 
 
-def _with_lent_batch(
-    batches: Iterator[Share[B]], peers: Peers, is_idle: bool
-) -> Iterator[Share[B]]:
-    """Give the ranks that have no data a loaded batch to repeat."""
-    lent: list[B] = []
-    for each in batches:
-        if not lent:
-            lender = next(rank for rank, samples in enumerate(each.samples_by_rank) if samples)
-            lent = peers.all_gather([each.batch] if peers.rank == lender else [])[lender]
-        if is_idle:
-            each.batch = clone(lent[0])
-        yield each
+def _drops_last(sampler: object) -> bool:
+    return bool(getattr(sampler, "drop_last", False))
+
+
+def _counted(batches: Iterable[Indices]) -> Iterator[Share[Indices]]:
+    return (Share(each, len(each), each) for each in batches)

@@ -7,13 +7,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from typing_extensions import TypeIs
 
-from torchbay.data.comparison import require_one_data_set
-from torchbay.data.dataloaders import is_indexed, is_plain, samples_in_batches
+from torchbay.data.dataloaders import has_state, is_indexed, is_plain, samples_in_batches
 from torchbay.data.indexed import IndexedSource
 from torchbay.data.position import Position
 from torchbay.data.rng import IsolatedRng, derived_seed
-from torchbay.data.samplers import is_split_already
-from torchbay.data.source import ShardConfig, Source
+from torchbay.data.source import LoaderContext, Source
+from torchbay.data.stateful import StatefulSource
 from torchbay.data.streams import StreamSource
 from torchbay.errors import ContractError
 
@@ -41,33 +40,34 @@ def require_loader(given: object, subject: str = "The loader is") -> None:
         )
 
 
-def source_of(loader: Iterable[B], config: ShardConfig) -> Source[B]:
-    require_loader(loader)
-    is_split = is_split_already(loader, config)
-    if is_indexed(loader) and is_plain(loader) and samples_in_batches(loader):
-        if config.peers.world_size > 1 and not is_split:
-            require_one_data_set(loader, config)
-        return IndexedSource(loader, config, is_split)
-    return StreamSource(loader, config, is_split)
-
-
-def source_of_function(make: Callable[[], Iterable[B]], config: ShardConfig) -> Source[B]:
-    """Call `make` with the same random numbers on every rank, and again if a pass uses it up."""
+def source_of(
+    given: Iterable[B] | Callable[[], Iterable[B]],
+    context: LoaderContext,
+    shard: bool | None,
+    accumulate: int,
+    may_prefetch: bool,
+) -> Source[B]:
+    """A function is called with the same random numbers on every rank, and again if need be."""
 
     def made(seed: int, epoch: int) -> Iterable[B]:
-        with IsolatedRng(derived_seed(config.epoch_seed(seed, epoch), "loader")):
-            loader = make()
-        require_loader(loader, "The loader's function returned")
-        return loader
+        if not is_loader_function(given):
+            require_loader(given)
+            return given
+        with IsolatedRng(derived_seed(context.epoch_seed(seed, epoch, shard), "loader")):
+            returned: Iterable[B] = given()
+        require_loader(returned, "The loader's function returned")
+        return returned
 
-    first, is_unused = made(config.seed, 0), True
-    if not isinstance(first, Iterator):
-        return source_of(first, config)
+    loader, is_unused = made(context.seed, 0), True
 
     def renew(start: Position) -> Iterable[B]:
         nonlocal is_unused
-        is_first = is_unused and (start.seed, start.epoch) == (config.seed, 0)
+        is_first = is_unused and (start.seed, start.epoch) == (context.seed, 0)
         is_unused = False
-        return first if is_first else made(start.seed, start.epoch)
+        return loader if is_first else made(start.seed, start.epoch)
 
-    return StreamSource(first, config, is_split_already(first, config), renew)
+    if is_indexed(loader) and is_plain(loader) and samples_in_batches(loader):
+        return IndexedSource(loader, context, shard, may_prefetch)
+    is_renewed = loader is not given and isinstance(loader, Iterator)
+    kind = StatefulSource[B] if has_state(loader) else StreamSource[B]
+    return kind(loader, context, shard, accumulate, renew if is_renewed else None)

@@ -6,8 +6,6 @@ import functools
 import itertools
 import operator
 import sys
-import threading
-import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
@@ -15,11 +13,11 @@ import attrs
 
 from torchbay.core.messages import warn
 from torchbay.core.options import flag, whole_number
-from torchbay.data.batches import Mover
-from torchbay.data.kinds import is_loader_function, source_of, source_of_function
+from torchbay.data.kinds import source_of
 from torchbay.data.position import Outline, Position
-from torchbay.data.sharding import Share, other_thread
-from torchbay.data.source import Reading, ShardConfig, Source
+from torchbay.data.sharding import Share
+from torchbay.data.source import LoaderContext as LoaderContext
+from torchbay.data.source import LoaderHooks as LoaderHooks
 from torchbay.data.weights import (
     BatchWeight,
     LabelCheck,
@@ -27,80 +25,14 @@ from torchbay.data.weights import (
     require_batch_weight,
     weigh,
 )
-from torchbay.distributed.collectives import Collectives, CommonRefusal
-from torchbay.distributed.counts import C, Counts
-from torchbay.distributed.fillers import Fillers, FillerWeight, Weight
+from torchbay.distributed.collectives import CommonRefusal
+from torchbay.distributed.fillers import FillerWeight, Weight
 from torchbay.errors import MisconfigurationException
 
 B = TypeVar("B")
 
 #: What to do with a batch whose weight is in doubt, even where no batches are combined.
 Doubts: TypeAlias = Literal["refuse", "note", "ignore"]
-
-
-@attrs.frozen
-class LoaderHooks:
-    """What a strategy may change in how batches reach a device."""
-
-    #: The devices that one process feeds.
-    devices: int = 1
-    #: Called with each batch once it is on the device.
-    mark: Callable[[object], None] | None = None
-    #: Wraps a ``DataLoader`` to load ahead, perhaps in a thread. It is used only where that draws
-    #: no random numbers: for an indexed data set of known length that loader workers read.
-    prefetch: Callable[[Iterable[Any]], Iterable[Any]] = iter  # Any: batches pass through.
-
-
-@attrs.frozen
-class LoaderContext:
-    """What the loaders of one worker share."""
-
-    peers: Collectives
-    counts: Counts
-    seed: int
-    #: Gives this rank random numbers of its own, from the first batch on.
-    diverge: Callable[[], None]
-    hooks: LoaderHooks
-    move: Mover
-    mark_step: Callable[[], None] | None
-    pinned: bool
-    #: Brings a saved position up to date. Any: it holds the loader's own state.
-    migrate: Callable[[Mapping[str, Any]], Mapping[str, Any]]
-    fillers: Fillers
-    thread: int = attrs.field(factory=threading.get_ident, init=False)
-    #: For each loader in mid-epoch, the data sets and samplers that it has told that epoch.
-    listeners: dict[object, list[object]] = attrs.field(factory=dict, init=False)
-    #: Any: each has its own type of batch.
-    sources: weakref.WeakSet[Source[Any]] = attrs.field(factory=weakref.WeakSet, init=False)
-
-    @property
-    def rank(self) -> int:
-        return self.peers.rank
-
-    @property
-    def world_size(self) -> int:
-        return self.peers.world_size
-
-    def close(self) -> None:
-        """The garbage collector would come late, and then wait 5 seconds for each loader worker."""
-        for each in self.sources:
-            each.close()
-
-    def is_own_thread(self) -> bool:
-        return threading.get_ident() == self.thread
-
-    def all_gather(self, value: B) -> list[B]:
-        self._require_own_thread()
-        return self.peers.all_gather(value)
-
-    def gather_counts(self, own: C) -> list[C]:
-        self._require_own_thread()
-        return self.counts.gather(own)
-
-    def _require_own_thread(self) -> None:
-        """Messages from two threads would pair up with the wrong ones."""
-        if self.world_size > 1 and not self.is_own_thread():
-            raise other_thread()
 
 
 class PreparedLoader(Generic[B]):
@@ -121,28 +53,13 @@ class PreparedLoader(Generic[B]):
     ) -> None:
         require_batch_weight(batch_weight)
         self._context, self._batch_weight = context, batch_weight
-        self._config = config = ShardConfig(
-            peers=context,
-            shard=None if shard is None else flag("shard", shard),
-            seed=context.seed,
-            accumulate=whole_number("accumulate", accumulate, most=sys.maxsize),
-            devices=context.hooks.devices,
-            pinned=context.pinned,
-            # batch_weight is promised the batch on the host.
-            prefetch=iter if batch_weight else context.hooks.prefetch,
-            tell_epoch=self._tell_epoch,
-            is_own_thread=context.is_own_thread,
-        )
-        if is_loader_function(loader):
-            self._source = source_of_function(loader, config)
-        else:
-            self._source = source_of(loader, config)
-        context.sources.add(self._source)
+        self._accumulate = whole_number("accumulate", accumulate, most=sys.maxsize)
+        shard = None if shard is None else flag("shard", shard)
+        may_prefetch = batch_weight is None  # That is promised the batch on the host.
+        self._source = source_of(loader, context, shard, self._accumulate, may_prefetch)
         self._labels = LabelCheck()
         self._doubt: str | None = None
         self._current: Share[B] | None = None
-        #: Whether batches have been read that the position does not count.
-        self._is_ahead = False
         self.set_epoch(0)
 
     def weighted(self) -> Iterator[WeightedBatch[B]]:
@@ -174,8 +91,8 @@ class PreparedLoader(Generic[B]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass start that epoch. Otherwise epochs count up from 0."""
-        epoch, config = whole_number("epoch", epoch, least=0), self._config
-        self._go_to(Position(epoch=epoch, ranks=config.peers.world_size, seed=config.seed))
+        epoch, context = whole_number("epoch", epoch, least=0), self._context
+        self._go_to(Position(epoch=epoch, ranks=context.world_size, seed=context.seed))
 
     def __iter__(self) -> Iterator[B]:
         return map(_BATCH, self._pass())
@@ -199,15 +116,15 @@ class PreparedLoader(Generic[B]):
         return attrs.evolve(
             start,
             done=self._done,
-            ranks=self._config.peers.world_size,
+            ranks=self._context.world_size,
             is_split=source.is_split,
             outline=source.outline() if self._done else Outline(),
-            snapshots=source.snapshots(self._done, is_ahead=self._is_ahead),
+            snapshots=source.snapshots(self._done),
         ).as_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass resume there, or start that epoch again if the data has changed."""
-        self._go_to(Position.of_state(self._context.migrate(state), self._config.seed))
+        self._go_to(Position.of_state(self._context.migrate(state), self._context.seed))
 
     def _go_to(self, start: Position) -> None:
         self._start, self._done, self._is_open = start, start.done, False
@@ -220,72 +137,54 @@ class PreparedLoader(Generic[B]):
             )
         return self._current
 
-    def _tell_epoch(self, epoch: int, listeners: Iterable[object]) -> None:
-        """A data set that another loader is in the middle of keeps that loader's epoch."""
-        held = self._context.listeners
-        others = {id(each) for owner in held if owner is not self for each in held[owner]}
-        own = [each for each in listeners if id(each) not in others]
-        for each in own:
-            if set_epoch := getattr(each, "set_epoch", None):
-                set_epoch(epoch)
-        if self in held:
-            held[self] = own
-
     def _open(self) -> Iterator[Share[B]]:
         if self._is_open:  # The last pass was broken off.
             self.set_epoch(self._start.epoch + 1)
-        self._context.diverge()
-        reading = self._source.read(self._start)
-        if self._start.done and (change := self._change_found_in(reading)):
-            saved = self._start
-            self.set_epoch(saved.epoch)
-            reading = self._source.read(attrs.evolve(self._start, is_repeated=True))
-            if self._config.peers.rank == 0:
-                warn(
-                    f"The checkpoint is {saved.done} samples into epoch {saved.epoch}, "
-                    f"but the loader has changed: {change}. That epoch starts again, so that no "
-                    "sample is left out."
-                )
+        context, source, saved = self._context, self._source, self._start
+        context.diverge()
+        reading = source.read(saved)
+        if saved.done:
+            own = saved.change_to(
+                source.outline(), source.is_split, context.world_size, is_even=reading.is_even
+            )
+            if own is None and reading.is_short:
+                own = f"it now ends after {reading.skipped} samples"
+            if change := next(filter(None, context.all_gather(own)), None):
+                self.set_epoch(saved.epoch)
+                reading = source.read(attrs.evolve(self._start, is_repeated=True))
+                if context.rank == 0:
+                    warn(
+                        f"The checkpoint is {saved.done} samples into epoch {saved.epoch}, but the "
+                        f"loader has changed: {change}. That epoch starts again, so that no "
+                        "sample is left out."
+                    )
         self._done, self._is_open = reading.skipped, True
         return reading.batches
-
-    def _change_found_in(self, reading: Reading[B]) -> str | None:
-        peers, source = self._config.peers, self._source
-        own = self._start.change_to(
-            source.outline(),
-            is_split=source.is_split,
-            ranks=peers.world_size,
-            is_even=reading.is_even,
-        )
-        if own is None and reading.skipped < reading.wanted:
-            own = f"it now ends after {reading.skipped} samples"
-        return next(filter(None, peers.all_gather(own)), None)
 
     def _checked(self, each: Share[B], *, is_strict: bool) -> Share[B]:
         each.doubt = self._doubt = self._doubt or each.doubt or self._labels.doubt(each.batch)
         if each.doubt and is_strict:
-            self._is_ahead = True
-            is_common = self._config.peers.world_size == 1
+            is_common = self._context.world_size == 1
             raise (CommonRefusal if is_common else MisconfigurationException)(each.doubt)
         return each
 
     def _pass(
         self, doubts: Doubts = "ignore", *, holds_epoch: bool = False
     ) -> Generator[Share[B], None, None]:
-        context, config = self._context, self._config
+        context = self._context
         move, mark, mark_step = context.move, context.hooks.mark, context.mark_step
-        is_shared, fillers, count = config.peers.world_size > 1, context.fillers.latest, 0
-        context.listeners.setdefault(self, [])
+        is_shared, fillers, count = context.world_size > 1, context.fillers.latest, 0
+        context.listeners.setdefault(self._source, [])
         try:
             batches = self._open()
-            is_weighed = doubts != "ignore" or is_shared or config.accumulate > 1
+            is_weighed = doubts != "ignore" or is_shared or self._accumulate > 1
             if self._batch_weight is None and is_weighed:
                 is_strict = doubts == "refuse"
                 batches = map(functools.partial(self._checked, is_strict=is_strict), batches)
             else:  # The weight is given, or is 1 whatever the batch holds.
                 batches = itertools.chain(map(_beyond_doubt, itertools.islice(batches, 1)), batches)
-            for each in weigh(batches, config.peers, config.accumulate, self._batch_weight):
-                self._current, self._is_ahead = each, not each.ends_window
+            for each in weigh(batches, context, self._accumulate, self._batch_weight):
+                self._current = each
                 self._done += each.global_samples
                 count += 1
                 if is_shared:
@@ -304,7 +203,7 @@ class PreparedLoader(Generic[B]):
         finally:
             fillers.pop(self, None)
             if not holds_epoch:
-                context.listeners.pop(self, None)
+                context.listeners.pop(self._source, None)
             if count != 1:  # After `next(iter(loader))`, only that batch can be meant.
                 self._current = None
         self.set_epoch(self._start.epoch + 1)
@@ -344,7 +243,6 @@ def look_ahead(loader: PreparedLoader[B]) -> None:
 def put_back(loader: PreparedLoader[B], each: Share[B]) -> None:
     """Leave the latest batch to a resumed run. The pass must not go on."""
     loader._done -= each.global_samples  # noqa: SLF001
-    loader._is_ahead = True  # noqa: SLF001
 
 
 def loader_of(loader: PreparedLoader[B]) -> object:

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-_VERSION = 3
+_VERSION = 4
 
 
 @attrs.frozen
@@ -44,27 +44,13 @@ class Snapshot:
     state: Any
     #: The samples that all ranks had had. 0 is between epochs.
     done: int = 0
-    #: The random numbers that the loader was drawing.
+    #: The random numbers that the loader was drawing, unless it drew only as it started.
     rng: dict[str, Any] | None = None
-    #: Whether it drew only for its first batch, as one that shuffles and does not augment.
-    drew_at_start_only: bool = False
     is_exhausted: bool = False
     #: A digest of the batch that came next. A state that leads to another is incomplete.
     following: str | None = None
     #: The loader's state as the epoch began, unless that was its first.
     opening: Any = None
-
-
-@attrs.frozen
-class Method:
-    """How an epoch is ordered and counted. A saved position means something only by its own."""
-
-    #: Whether we draw the indices of a DataLoader's subclass, as we do for a plain one.
-    draws_indices: bool = False
-    #: Whether a batch counts by its first tensor, even where a DataLoader has counted it.
-    counts_rows: bool = False
-    #: Whether each rank has read all of a stream, with seeds of its own for the loader's workers.
-    reads_on_each_rank: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -81,7 +67,8 @@ class Position:
     outline: Outline = Outline()
     #: One for each rank if the data is split, else one for all. Most loaders have none.
     snapshots: tuple[Snapshot, ...] = ()
-    method: Method = Method()
+    #: Whether the first release began this epoch, which must be ordered and counted as it did.
+    is_legacy: bool = False
     #: Whether this epoch starts again, because its data has changed. It is never saved as such.
     is_repeated: bool = False
 
@@ -90,7 +77,6 @@ class Position:
         saved = attrs.filters.exclude("is_repeated")
         return attrs.asdict(self, recurse=False, filter=saved) | {
             "version": _VERSION,
-            "method": attrs.asdict(self.method),
             "outline": attrs.asdict(self.outline),
             "snapshots": [attrs.asdict(each, recurse=False) for each in self.snapshots],
         }
@@ -98,17 +84,15 @@ class Position:
     @classmethod
     def of_state(cls, state: Mapping[str, Any], seed: int) -> Position:
         """`seed` is that of this run. It takes over once the saved epoch has been finished."""
-        place = {key: state[key] for key in ("epoch", "done", "ranks")}
+        place = {key: state[key] for key in ("epoch", "done", "ranks", "is_split", "is_legacy")}
         return cls(
             **place,
             seed=state["seed"] if state["done"] and state["seed"] is not None else seed,
-            is_split=state["is_split"],
             outline=Outline(**state["outline"]),
             snapshots=tuple(Snapshot(**each) for each in state["snapshots"]),
-            method=Method(**state["method"]),
         )
 
-    def change_to(self, found: Outline, *, is_split: bool, ranks: int, is_even: bool) -> str | None:
+    def change_to(self, found: Outline, is_split: bool, ranks: int, *, is_even: bool) -> str | None:
         """Why skipping `done` samples would not skip just those that were trained on."""
         if ranks != self.ranks and (is_split or self.is_split):
             return f"it was split among {self.ranks} rank(s), and now among {ranks}"

@@ -1,16 +1,12 @@
 """The host's random numbers, Python's, NumPy's and torch's, and setting some aside for a loader."""
 
 import hashlib
-import itertools
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-
-T = TypeVar("T")
-
 
 # Any: each library has a shape of its own for its state, and only it reads that.
 State: TypeAlias = dict[str, Any]
@@ -54,19 +50,14 @@ class IsolatedRng:
     """
 
     def __init__(self, seed: int, generators: Sequence[torch.Generator] = ()) -> None:
-        self._seed = seed
-        self._generators = list(dict.fromkeys([torch.default_generator, *generators]))
-        self._in_use, self._aside = _Saved(self._generators), _Saved(self._generators)
+        owned = list(dict.fromkeys([torch.default_generator, *generators]))
+        self._in_use, self._aside = _Saved(owned), _Saved(owned)
+        self._in_use.save()
+        seed_host(seed)
+        for generator in generators:
+            generator.manual_seed(seed)
         self._aside.save()
-        self._aside.restore()
-        with self:
-            self.reseed()
-
-    def reseed(self) -> None:
-        """Start again from the seed. Call it inside the context."""
-        seed_host(self._seed)
-        for generator in self._generators:
-            generator.manual_seed(self._seed)
+        self._in_use.restore()
 
     def swap(self, *_: object) -> None:
         """Enter the context, or leave it."""
@@ -107,15 +98,3 @@ class _Saved:
         _NUMPY.set_state(self._numpy)
         for generator, state in self._torch:
             generator.set_state(state)
-
-
-def with_isolated_rng(source: Iterable[T], rng: IsolatedRng, *, ahead: int) -> Iterator[T]:
-    """Iterate inside `rng`, drawing so many items at a time."""
-    with rng:
-        items = iter(source)
-    while True:
-        with rng:
-            drawn = list(itertools.islice(items, ahead))
-        yield from drawn
-        if len(drawn) < ahead:
-            return

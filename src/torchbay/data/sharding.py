@@ -5,13 +5,12 @@ A batch goes one way, in one `Share`: it is counted, shared among the ranks, and
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import attrs
 
 from torchbay.data.batches import clone
 from torchbay.distributed.counts import C
-from torchbay.errors import MisconfigurationException
 
 T = TypeVar("T")
 
@@ -59,6 +58,10 @@ class Share(Generic[T]):
         self.samples = self.global_samples = self.size = self.window_size = samples
         self.weight, self.ends_window, self.doubt = 1.0 if samples else 0.0, True, None
 
+    def holding(self, batch: Any) -> "Share[Any]":  # Any: its type may change.
+        self.batch = batch
+        return self
+
     def shared(self, samples_by_rank: Sequence[int], rank: int) -> "Share[T]":
         """This batch beside those of the other ranks. The record is new, as a filler needs."""
         own, total = Share(self.batch, samples_by_rank[rank]), sum(samples_by_rank)
@@ -66,14 +69,6 @@ class Share(Generic[T]):
         own.global_samples = own.window_size = total
         own.weight = own.samples * len(samples_by_rank) / (total or 1)
         return own
-
-
-def other_thread() -> MisconfigurationException:
-    return MisconfigurationException(
-        "This loader is being read in another thread than the worker's, where the ranks cannot "
-        "keep it in step. Read it in the worker's thread, and use a DataLoader's num_workers to "
-        "load ahead."
-    )
 
 
 def chunks(items: Iterable[T], size: int | None) -> Iterator[list[T]]:

@@ -1,0 +1,61 @@
+"""Loading a few samples only to look at them, which must leave no trace on the run."""
+
+import io
+import pickle
+import types
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from torchbay.data.batches import clone
+from torchbay.data.dataloaders import (
+    AnyDataLoader,
+    copy_of,
+    index_sampler_name,
+    length_of,
+    seed_workers,
+)
+from torchbay.data.rng import IsolatedRng
+
+_SHARED = (Tensor, np.ndarray, type, types.FunctionType, types.ModuleType)
+_LONGEST_COPIED = 1000
+
+
+def load_apart(
+    loader: AnyDataLoader, batches: Sequence[object], **changes: object
+) -> Iterator[list[object]]:
+    """The batches for those lists of indices, again and again, under one fixed seed."""
+    # In the loader's own workers, as a data set may open its files only there.
+    dataset = loader.dataset if loader.num_workers else _stand_in(loader.dataset)
+    changes |= {index_sampler_name(loader): batches, "persistent_workers": False}
+    twin = copy_of(loader, dataset=dataset, pin_memory=False, **changes)
+    while True:
+        seed_workers(twin, 0, 0, 0)
+        with IsolatedRng(0):
+            loaded = [clone(each) for each in twin]
+        yield loaded
+
+
+def _stand_in(dataset: object) -> object:
+    """A copy with cursors and generators of its own, as a loader worker has, and the same data."""
+    shared: list[object] = []
+
+    class Copier(pickle.Pickler):
+        def persistent_id(self, part: object) -> int | None:
+            is_data = not hasattr(part, "__dict__") and (length_of(part) or 0) > _LONGEST_COPIED
+            # The finalizer of a copy could close or delete what the original still needs.
+            if is_data or isinstance(part, _SHARED) or hasattr(type(part), "__del__"):
+                shared.append(part)
+                return len(shared) - 1
+            return None
+
+    class Builder(pickle.Unpickler):
+        def persistent_load(self, at: int) -> object:
+            return shared[at]
+
+    try:
+        Copier(file := io.BytesIO()).dump(dataset)
+        return Builder(io.BytesIO(file.getvalue())).load()
+    except Exception:  # noqa: BLE001 - whatever keeps it from being copied, it can still be read
+        return dataset
