@@ -63,7 +63,7 @@ def test_a_truncated_file_is_refused(path, share):
 def test_a_damaged_tensor_is_refused(path):
     weights = trained()[1].weight.detach().numpy().tobytes()
     path.write_bytes(path.read_bytes().replace(weights, weights[::-1]))
-    assert_refused(path, "checksum")
+    assert_refused(path, "damaged.*CRC")
 
 
 @pytest.mark.parametrize(

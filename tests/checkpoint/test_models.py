@@ -91,9 +91,7 @@ def test_a_model_may_make_or_replace_a_buffer_as_it_loads(tmp_path, sharded, tab
 @both_formats
 def test_a_buffer_that_is_not_resized_is_refused_and_the_others_restored(tmp_path, sharded):
     path = save(tmp_path / "a", sharded, model=Cache(torch.arange(5.0), fixed=2))
-    assert_refused(
-        path, r"fixed has the shape \(1,\), but the checkpoint has \(2,\)", Cache(torch.ones(2))
-    )
+    assert_refused(path, "size mismatch for fixed", Cache(torch.ones(2)))
 
 
 @both_formats

@@ -52,7 +52,7 @@ def test_without_names_the_shapes_are_compared(tmp_path):
     contents = torch.load(path, weights_only=True)
     del contents["torchbay"]["optimizers"]
     torch.save(contents, path)
-    assert_refused(path, "but its exp_avg", model, optimizer=adam(model[1].parameters()))
+    assert_refused(path, "exp_avg has the shape", model, optimizer=adam(model[1].parameters()))
     load(path, model=model, optimizer=adam(model[0].parameters()))
 
 

@@ -25,8 +25,7 @@ from tests.support.training import Tied, adam, net, seeded
 from torchbay import CheckpointError
 from torchbay.checkpoint import shard_writer, storage
 from torchbay.checkpoint.checkpointer import require_loadable
-from torchbay.checkpoint.encoding import decode, encode
-from torchbay.checkpoint.manifest import read_manifest
+from torchbay.checkpoint.manifest import decode, encode, read_manifest, write_manifest
 
 
 def filled(value):
@@ -153,7 +152,7 @@ def test_the_early_check_needs_no_tensor(tmp_path, sharded):
     require_loadable(path, {"model": net().to("meta")})
     with pytest.raises(CheckpointError, match="the checkpoint lacks weight"):
         require_loadable(path, {"model": nn.Linear(1, 1)})
-    assert_refused(path, "checksum", net())
+    assert_refused(path, "checksum|CRC", net())
 
 
 def cyclic():
@@ -218,8 +217,8 @@ def test_a_container_that_is_not_filled_is_refused(tmp_path, sharded):
 @pytest.mark.parametrize("shape", [[6], [10**15], [1], [2, 1]])
 def test_a_manifest_whose_blocks_do_not_fill_a_shape_is_refused(tmp_path, shape):
     manifest = read_manifest(path := save(tmp_path / "a", sharded=True, t=torch.ones(2)))
-    manifest.contents["dict"][1][1]["tensor"][1] = shape
-    manifest.write(path)
+    manifest["contents"]["dict"][1][1]["tensor"][1] = shape
+    write_manifest(path, manifest)
     with pytest.raises(CheckpointError, match="do not fill the shape"):
         load(path)
 

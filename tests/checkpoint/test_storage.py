@@ -127,7 +127,7 @@ def test_a_folder_has_one_job_at_a_time(tmp_path):
     def twice(worker):
         with lock_folder(tmp_path, worker), lock_folder(tmp_path / "other", worker):
             with (
-                pytest.raises(CheckpointError, match=f"in use .*process {os.getpid()}"),
+                pytest.raises(CheckpointError, match="in use by another job"),
                 lock_folder(tmp_path, worker),
             ):
                 pass

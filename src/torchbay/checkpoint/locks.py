@@ -3,13 +3,13 @@
 import contextlib
 import errno
 import os
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from torchbay.checkpoint.agreement import agreed
+from torchbay.checkpoint.storage import writing
 from torchbay.core.messages import describe_error, warn
 from torchbay.distributed.collectives import Collectives
 from torchbay.errors import CheckpointError
@@ -33,28 +33,24 @@ def lock_folder(folder: Path, ranks: Collectives) -> Iterator[None]:
 def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
     """Create and lock the file `lock`, and remove it afterwards."""
 
-    def sign(descriptor: int) -> None:
+    def require_present(descriptor: int) -> None:
         if not is_at(descriptor, lock):  # On NFS, a file that was just removed can still be locked.
             raise Timeout(str(lock))
-        os.ftruncate(descriptor, 0)
-        os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
 
     # A soft lock would outlive a killed job on another machine.
-    held = FileLock(lock, blocking=False, fallback_to_soft=False, on_acquired=sign)
+    held = FileLock(lock, blocking=False, fallback_to_soft=False, on_acquired=require_present)
     try:
         lock.parent.mkdir(parents=True, exist_ok=True)
         held.acquire()
     except Timeout:
         raise CheckpointError(
-            f"{guarded} is in use by another job ({_holder(lock)}), and the two would overwrite "
+            f"{guarded} is in use by another job, and the two would overwrite "
             "each other's checkpoints. Wait for that job to end, or choose another path."
         ) from None
     except OSError as error:
         if error.errno not in _NO_LOCKS:
-            raise CheckpointError(
-                f"{guarded} cannot be written ({describe_error(error)}). Check the folder, its "
-                "permissions and the free space."
-            ) from error
+            with writing(guarded):
+                raise
         warn(
             f"{guarded} cannot be locked ({describe_error(error)}), so nothing keeps a second job "
             "from overwriting it. Give each job its own path."
@@ -67,12 +63,6 @@ def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
             with contextlib.suppress(OSError):  # A file that nobody has locked blocks nobody.
                 lock.unlink()
             held.release()
-
-
-def _holder(lock: Path) -> str:
-    with contextlib.suppress(OSError), lock.open(errors="replace") as file:
-        return file.read(200) or "just started"
-    return "unknown"
 
 
 def is_at(descriptor: int, path: Path) -> bool:

@@ -5,10 +5,8 @@ is not used, because it builds each file in memory, and by default needs device 
 PrivateUse1 device is available.
 """
 
-import collections
 import contextlib
 import json
-import math
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,21 +15,12 @@ import attrs
 import torch
 from torch import Tensor
 
-from torchbay.checkpoint import storage
+from torchbay.checkpoint import manifest, storage
 from torchbay.checkpoint.agreement import agreed
-from torchbay.checkpoint.encoding import Stored, StoredSparse, encode
-from torchbay.checkpoint.file import not_plain_data
 from torchbay.checkpoint.locks import exclusive
-from torchbay.checkpoint.manifest import DAMAGE, Chunk, Manifest, Shard, file_digest, read_manifest
-from torchbay.core.messages import describe_error
+from torchbay.checkpoint.manifest import Chunk, Manifest, Shard, Stored
+from torchbay.distributed import dtensors
 from torchbay.distributed.collectives import Collectives
-from torchbay.distributed.dtensors import (
-    full_tensor,
-    is_devices_subclass,
-    is_in_blocks,
-    is_sharded,
-    local_block,
-)
 from torchbay.distributed.trees import KeyPath, map_tensors
 from torchbay.errors import CheckpointError
 
@@ -52,26 +41,32 @@ def write_sharded(path: Path, contents: Mapping[str, object], ranks: Collectives
     structure = map_tensors(contents, plan.add)
     with contextlib.ExitStack() as held:
         encoded, folder = None, path
-        with agreed(ranks), _as_checkpoint_error(path):
+        with agreed(ranks), storage.writing(path):
             if ranks.is_main:
                 if plan.refused:
                     raise CheckpointError(
                         f"{path} was not written: a sharded checkpoint cannot hold "
                         f"{plan.refused[0]}. Convert it, or save a single file."
                     )
-                encoded = encode(structure)
+                encoded = manifest.encode(structure)
                 folder = held.enter_context(_new_folder(path.resolve()))
         folder = ranks.broadcast(folder)
-        with agreed(ranks), _as_checkpoint_error(path):
+        with agreed(ranks), storage.writing(path):
             own = [
                 _write_shard(folder / f"rank-{ranks.rank:05}-{number:05}.safetensors", parts)
                 for number, parts in enumerate(_split_into_shards(plan.parts))
             ]
         shards = [shard for each in ranks.all_gather(own) for shard in each]
-        with agreed(ranks), _as_checkpoint_error(path):
+        with agreed(ranks), storage.writing(path):
             if ranks.is_main:
-                _require_every_part(path, plan.sizes, shards)
-                _commit(path.resolve(), folder, Manifest(folder.name, shards, encoded))
+                _require_every_part(path, plan.shapes, shards)
+                storage.sync(folder)
+                storage.sync(root := folder.parent)
+                manifest.write_manifest(
+                    root, Manifest(folder=folder.name, shards=shards, contents=encoded)
+                )
+                if root != path.resolve():
+                    storage.publish(root, path.resolve())
             held.close()  # Before another rank can go on to use the checkpoint.
 
 
@@ -81,32 +76,32 @@ class _Plan:
     def __init__(self, is_main: bool) -> None:
         self._is_main = is_main
         self.parts: list[_Part] = []
-        self.sizes: dict[str, int] = {}
+        self.shapes: dict[str, Sequence[int]] = {}
         self.refused: list[str] = []
 
-    def add(self, tensor: Tensor, at: KeyPath) -> Stored | StoredSparse | None:
+    def add(self, tensor: Tensor, at: KeyPath) -> Stored | None:
         tensor, name = tensor.detach(), ".".join(map(str, at))
-        if not is_in_blocks(tensor):
-            tensor = full_tensor(tensor)
+        if not dtensors.is_in_blocks(tensor):
+            tensor = dtensors.full_tensor(tensor)
         if tensor.layout == torch.sparse_coo:
             tensor = tensor.cpu().coalesce()
             indices = self._add_dense(tensor.indices(), f"{name}.indices")
             values = self._add_dense(tensor.values(), f"{name}.values")
-            return StoredSparse(indices, values, tuple(tensor.shape))
+            return Stored("sparse", [indices, values, list(tensor.shape)])
         if kind := _unstorable(tensor):
             self.refused.append(f"{name}, which is {kind}")
             return None
         return self._add_dense(tensor, name)
 
     def _add_dense(self, tensor: Tensor, name: str) -> Stored:
-        while name in self.sizes:  # {"a.b": x, "a": {"b": y}}
+        while name in self.shapes:  # {"a.b": x, "a": {"b": y}}
             name += "'"
-        self.sizes[name] = tensor.numel()
-        block = local_block(tensor)
-        is_writer = block.is_first_replica if is_sharded(tensor) else self._is_main
+        self.shapes[name] = tensor.shape
+        block = dtensors.local_block(tensor)
+        is_writer = block.is_first_replica if dtensors.is_sharded(tensor) else self._is_main
         if is_writer and block.tensor.numel():
             self.parts.append(_Part(name, block.tensor, block.offsets))
-        return Stored(name, tuple(tensor.shape), tensor.dtype)
+        return Stored("tensor", [name, list(tensor.shape), tensor.dtype])
 
 
 def _unstorable(tensor: Tensor) -> str | None:
@@ -115,7 +110,11 @@ def _unstorable(tensor: Tensor) -> str | None:
         return f"a {tensor.dtype} tensor"
     if tensor.layout != torch.strided or tensor.is_nested:
         return "a nested tensor" if tensor.is_nested else f"a {tensor.layout} tensor"
-    if not (type(tensor) is Tensor or is_sharded(tensor) or is_devices_subclass(tensor)):
+    if not (
+        type(tensor) is Tensor
+        or dtensors.is_sharded(tensor)
+        or dtensors.is_devices_subclass(tensor)
+    ):
         return f"a {type(tensor).__name__}"
     return "on the meta device" if tensor.is_meta else None
 
@@ -150,8 +149,9 @@ def _write_shard(file: Path, parts: Sequence[_Part]) -> Shard:
     with contextlib.suppress(OSError):
         file.chmod(file.parent.stat().st_mode & 0o666)
     storage.sync(file)
-    chunks = {part.name: Chunk(list(part.offsets), list(part.tensor.shape)) for part in parts}
-    return Shard(file.name, file.stat().st_size, file_digest(file), chunks)
+    chunks = {p.name: Chunk(offsets=list(p.offsets), sizes=list(p.tensor.shape)) for p in parts}
+    size, sha256 = file.stat().st_size, manifest.file_digest(file)
+    return Shard(name=file.name, size=size, sha256=sha256, chunks=chunks)
 
 
 @contextlib.contextmanager
@@ -174,45 +174,18 @@ def _new_folder(path: Path) -> Iterator[Path]:
 
 def _remove_unused_shards(path: Path) -> None:
     """Remove the shards of earlier saves, and of those that failed or were killed."""
-    try:
-        used = read_manifest(path).folder
-    except (*DAMAGE, OSError, CheckpointError):
-        return  # Nothing tells which are in use, so all stay until a save has succeeded.
-    for folder in storage.shard_folders(path):
-        if folder.name != used:
-            storage.remove_shards(folder)
+    # If the manifest is damaged, nothing tells which are in use. All stay until a save succeeds.
+    with contextlib.suppress(Exception):
+        storage.remove_shards(path, but=manifest.read_manifest(path)["folder"])
 
 
-def _require_every_part(path: Path, sizes: Mapping[str, int], shards: Sequence[Shard]) -> None:
-    written: collections.Counter[str] = collections.Counter()
-    for shard in shards:
-        written.update({name: math.prod(each.sizes) for name, each in shard.chunks.items()})
-    if incomplete := [name for name in {**sizes, **written} if written[name] != sizes.get(name)]:
-        raise CheckpointError(
-            f"{path} was not written: the ranks' shards of {incomplete[0]} do not add up to one "
-            "tensor. Every rank must save the same objects under the same keys."
-        )
-
-
-def _commit(path: Path, folder: Path, manifest: Manifest) -> None:
-    storage.sync(folder)
-    storage.sync(folder.parent)
-    manifest.write(folder.parent)
-    if folder.parent != path:
-        storage.publish(folder.parent, path)
-
-
-@contextlib.contextmanager
-def _as_checkpoint_error(path: Path) -> Iterator[None]:
-    from safetensors import SafetensorError
-
-    try:
-        yield
-    except (TypeError, KeyError, RecursionError) as error:
-        raise not_plain_data(path, error) from error
-    except (OSError, RuntimeError, ValueError, SafetensorError) as error:
-        raise CheckpointError(
-            f"{path} cannot be written ({describe_error(error)}). An earlier checkpoint there is "
-            "untouched. Check the folder, its permissions and the free space, and that every "
-            "machine can reach it."
-        ) from error
+def _require_every_part(
+    path: Path, shapes: Mapping[str, Sequence[int]], shards: Sequence[Shard]
+) -> None:
+    holders = manifest.holders_by_name(shards)
+    for name in {**shapes, **holders}:
+        if name not in shapes or not manifest.is_filled(name, shapes[name], holders[name]):
+            raise CheckpointError(
+                f"{path} was not written: the ranks' shards of {name} do not add up to one "
+                "tensor. Every rank must save the same objects under the same keys."
+            )

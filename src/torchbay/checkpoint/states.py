@@ -1,5 +1,6 @@
 """An open checkpoint of either format, and reading its tensors into the layout of live ones."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -7,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
+from torchbay.core.messages import describe_error
 from torchbay.distributed.dtensors import (
     empty_like,
     full_tensor,
@@ -21,6 +23,8 @@ from torchbay.errors import CheckpointError
 VERSION_KEY = "format_version"
 #: Holds the random states, the loss scale, and what is known of optimizers and schedulers.
 RUN_KEY = "torchbay"
+#: Where a model's state dict has its layers' versions.
+VERSIONS_ATTRIBUTE = "_metadata"
 
 
 class Source(Protocol):
@@ -38,6 +42,22 @@ class Source(Protocol):
 
     def read_into(self, out: Tensor, saved: Tensor, offsets: Sequence[int]) -> None:
         """Fill `out` with the part of a saved dense tensor that starts at `offsets`."""
+
+
+@contextlib.contextmanager
+def explained(problem: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn errors of those kinds, or else of any, into a `CheckpointError`."""
+    caught = kinds or (Exception,)
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except caught as error:
+        cause: BaseException = error
+        while isinstance(cause, RuntimeError) and cause.__context__:  # torch's, over the system's.
+            cause = cause.__context__
+        reason = describe_error(cause if isinstance(cause, OSError) else error)
+        raise CheckpointError(f"{problem} ({reason}). {remedy}") from error
 
 
 def require_known_version(path: Path, version: object, newest: int) -> None:

@@ -3,20 +3,19 @@
 import contextlib
 import errno
 import os
+import pickle
 import re
 import shutil
 import stat
 import sys
 import uuid
-import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from filelock import lock_descriptor
 
-from torchbay.core.messages import describe_error
+from torchbay.checkpoint.states import explained
 from torchbay.errors import CheckpointError
 
 MANIFEST = "manifest.json"
@@ -29,8 +28,7 @@ _SHARD_FOLDER = re.compile(r"shards-[0-9a-f]{12}")
 # The second form is the temporary file of safetensors.
 _SHARD = re.compile(r"rank-\d+-\d+\.safetensors|\.tmp\w{6}")
 # Even a truncated file starts with these keys of its pickle.
-_FIRST_KEYS = re.compile(rb"format_version.{,16}torchbay", re.DOTALL)
-_FILE_START = re.compile(rb"PK.*" + _FIRST_KEYS.pattern, re.DOTALL)
+_FILE_START = re.compile(rb"PK.*format_version.{,16}torchbay", re.DOTALL)
 
 
 def is_url(path: str) -> bool:
@@ -52,11 +50,9 @@ def exists(path: Path) -> bool:
 
 
 def read_manifest_text(path: Path) -> bytes:
-    with (path / MANIFEST).open("rb") as file:
-        size, head = os.fstat(file.fileno()).st_size, file.read(_HEAD_BYTES)
-        if size > LARGEST_MANIFEST or b"{" not in head:
-            raise ValueError(f"its {MANIFEST} is not JSON, or has over {LARGEST_MANIFEST} bytes")
-        return head + file.read()
+    if (path / MANIFEST).stat().st_size > LARGEST_MANIFEST:
+        raise ValueError(f"its {MANIFEST} has over {LARGEST_MANIFEST} bytes")
+    return (path / MANIFEST).read_bytes()
 
 
 def is_sharded_checkpoint(path: Path) -> bool:
@@ -66,14 +62,36 @@ def is_sharded_checkpoint(path: Path) -> bool:
         return False
 
 
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explain why a checkpoint of either format was not written."""
+    remedy = (
+        "An earlier checkpoint there is untouched. Check the folder, its permissions and the free "
+        "space, and that every machine that writes can reach it."
+    )
+    kinds = (TypeError, KeyError, AttributeError, pickle.PickleError, RecursionError)
+    with explained(f"{path} cannot be written", remedy), holding_plain_data(path, *kinds):
+        yield
+
+
+def holding_plain_data(
+    path: Path, *kinds: type[Exception]
+) -> contextlib.AbstractContextManager[None]:
+    remedy = (
+        "A checkpoint can hold tensors, numbers, strings, lists and dicts, and top-level objects "
+        "with a state_dict. Convert other values to these."
+    )
+    return explained(f"{path} was not written", remedy, *kinds)
+
+
 def require_ours(path: Path, *, is_folder: bool) -> None:
     """Refuse to put a checkpoint file or folder in the place of what torchbay did not write."""
     problem = None
     if path.is_file():
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
-        is_ours = not head or _FILE_START.match(head) or _has_our_pickle(path)
-        problem = None if is_ours else "it is a file that is not a torchbay checkpoint"
+        if head and not _FILE_START.match(head):
+            problem = "it is a file that is not a torchbay checkpoint"
     elif is_sharded_checkpoint(path):
         if not is_folder and (others := sorted(set(path.rglob("*")) - set(_own_parts(path)))):
             problem = f"its folder also holds {others[0].relative_to(path)}"
@@ -86,22 +104,12 @@ def require_ours(path: Path, *, is_folder: bool) -> None:
         )
 
 
-def _has_our_pickle(path: Path) -> bool:
-    """For a file that another tool has zipped again."""
-    with contextlib.suppress(zipfile.BadZipFile, zlib.error), zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
-            if name.endswith("/data.pkl"):
-                with archive.open(name) as pickled:
-                    return bool(_FIRST_KEYS.search(pickled.read(_HEAD_BYTES)))
-    return False
-
-
 def remove(path: Path) -> bool:
     """Remove a checkpoint, unless it is being loaded. A kill leaves it whole or gone."""
-    try:
+    with explained(f"{path} cannot be removed", "Check the path and its permissions.", OSError):
         if not path.is_symlink():
             require_ours(path, is_folder=is_sharded_checkpoint(path))
-            if any(map(_is_locked, shard_folders(path))):
+            if any(map(_is_locked, _shard_folders(path))):
                 return False
             if path.is_dir() and set(path.rglob("*")) - set(_own_parts(path)):
                 _remove_parts(_own_parts(path))  # The user's files stay where they are.
@@ -110,23 +118,19 @@ def remove(path: Path) -> bool:
             if os.path.lexists(each):
                 _delete(each.rename(_staging_name(path)))
         remove_leftovers(path)
-    except OSError as error:
-        raise CheckpointError(
-            f"{path} cannot be removed ({describe_error(error)}). Check the path and its "
-            "permissions."
-        ) from error
     return True
 
 
-def shard_folders(path: Path) -> list[Path]:
+def _shard_folders(path: Path) -> list[Path]:
     return [each for each in path.glob("shards-*") if _SHARD_FOLDER.fullmatch(each.name)]
 
 
-def remove_shards(folder: Path) -> None:
-    """Unless they are being loaded. The next save tries again."""
-    if not _is_locked(folder):
-        with contextlib.suppress(OSError):
-            _remove_parts([*_shards_in(folder), folder])
+def remove_shards(path: Path, *, but: str) -> None:
+    """Those that are being loaded stay as well. The next save tries again."""
+    for folder in _shard_folders(path):
+        if folder.name != but and not _is_locked(folder):
+            with contextlib.suppress(OSError):
+                _remove_parts([*_shards_in(folder), folder])
 
 
 @contextlib.contextmanager
@@ -147,7 +151,7 @@ def _shards_in(folder: Path) -> list[Path]:
 
 def _own_parts(path: Path) -> list[Path]:
     """What saves have put in a sharded checkpoint, in the order in which to remove it."""
-    shards = [each for folder in shard_folders(path) for each in (*_shards_in(folder), folder)]
+    shards = [each for folder in _shard_folders(path) for each in (*_shards_in(folder), folder)]
     return [path / MANIFEST, *path.glob(f".{MANIFEST}.*.partial"), *shards]
 
 
@@ -188,7 +192,7 @@ def staging(path: Path, *, is_folder: bool) -> Iterator[Path]:
         else:
             staged.touch(exist_ok=False)
         # The lock tells other writers that this one lives. Without locks they cannot know.
-        _try_lock(staged, cleanups)
+        _is_locked(staged, keep=cleanups)
         yield staged
 
 
@@ -196,7 +200,7 @@ def publish(staged: Path, path: Path) -> None:
     # A rename cannot put a folder in a file's place, or the reverse.
     if path.exists() and path.is_dir() != staged.is_dir():
         _delete(_aside(path))
-        for folder in shard_folders(path):  # Wait for those who are loading it.
+        for folder in _shard_folders(path):  # Wait for those who are loading it.
             with contextlib.suppress(OSError), _opened(folder) as descriptor:
                 lock_descriptor(descriptor)
         path.rename(_aside(path))
@@ -232,21 +236,17 @@ def _remove_superseded(path: Path) -> None:
         _delete(_aside(path).rename(_staging_name(path)))
 
 
-def _is_locked(staged: Path) -> bool:
-    with contextlib.ExitStack() as held:
-        return _try_lock(staged, held) is False
-
-
-def _try_lock(staged: Path, held: contextlib.ExitStack) -> bool | None:
-    """Whether it was free, and is now locked until `held` closes; ``None`` without locks."""
+def _is_locked(path: Path, keep: contextlib.ExitStack | None = None) -> bool:
+    """Whether another has locked it. If not, our own lock stays until `keep` closes."""
     # NFS locks only a file that is open for writing. Windows would block our own writes.
     with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
         if os.name == "posix":
-            flags = os.O_RDONLY if staged.is_dir() else os.O_RDWR
-            was_free = lock_descriptor(opened.enter_context(_opened(staged, flags)), blocking=False)
-            held.push(opened.pop_all())  # Without a lock it is closed, so that it can be renamed.
-            return was_free
-    return None
+            flags = os.O_RDONLY if path.is_dir() else os.O_RDWR
+            was_free = lock_descriptor(opened.enter_context(_opened(path, flags)), blocking=False)
+            if keep is not None:  # Without a lock it is closed, so that it can be renamed.
+                keep.push(opened.pop_all())
+            return not was_free
+    return False
 
 
 @contextlib.contextmanager
