@@ -1,6 +1,7 @@
 """Loading a few samples only to look at them, which must leave no trace on the run."""
 
 import io
+import itertools
 import pickle
 import types
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,8 @@ from torchbay.data.dataloaders import (
 from torchbay.data.rng import IsolatedRng
 
 _SHARED = (Tensor, np.ndarray, type, types.FunctionType, types.ModuleType)
-_LONGEST_COPIED = 1000
+#: Containers are data, and so shared, if they are longer, or once so many parts have been copied.
+_LONGEST_COPIED, _MOST_COPIED = 1000, 10_000
 
 
 def load_apart(
@@ -40,10 +42,12 @@ def load_apart(
 def _stand_in(dataset: object) -> object:
     """A copy with cursors and generators of its own, as a loader worker has, and the same data."""
     shared: list[object] = []
+    parts = itertools.count()
 
     class Copier(pickle.Pickler):
         def persistent_id(self, part: object) -> int | None:
-            is_data = not hasattr(part, "__dict__") and (length_of(part) or 0) > _LONGEST_COPIED
+            longest = _LONGEST_COPIED if next(parts) < _MOST_COPIED else 0
+            is_data = not hasattr(part, "__dict__") and (length_of(part) or 0) > longest
             # The finalizer of a copy could close or delete what the original still needs.
             if is_data or isinstance(part, _SHARED) or hasattr(type(part), "__del__"):
                 shared.append(part)
