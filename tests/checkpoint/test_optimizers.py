@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -82,6 +85,22 @@ def test_state_that_shares_memory_is_not_overwritten_in_place(tmp_path):
     load(tmp_path / "a", model=model, optimizer=found)
     assert_equal(model.state_dict(), saved.state_dict())
     assert_equal(found.state_dict()["state"], wanted.state_dict()["state"])
+
+
+def test_the_old_state_is_let_go_before_the_new_one_is_complete(tmp_path):
+    model, alive = twins(), []
+    optimizer = trained(tmp_path / "a", False, model, model.parameters())
+    old = [weakref.ref(each["exp_avg"]) for each in optimizer.state.values()]
+    optimizer.register_load_state_dict_pre_hook(
+        lambda *_: alive.extend(each() is not None for each in old)
+    )
+    gc.collect()
+    gc.disable()
+    try:
+        load(tmp_path / "a", model=model, optimizer=optimizer)
+    finally:
+        gc.enable()
+    assert alive == [False] * 4
 
 
 def head_only(worker):
