@@ -7,7 +7,6 @@ import pickle
 import re
 import shutil
 import stat
-import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -137,7 +136,7 @@ def remove_shards(path: Path, *, but: str) -> None:
 def being_read(folder: Path) -> Iterator[None]:
     """Keep saves from removing a folder of shards. filelock has no lock that readers can share."""
     with contextlib.ExitStack() as held:
-        if sys.platform != "win32":
+        if os.name == "posix":
             import fcntl
 
             with contextlib.suppress(OSError):

@@ -74,24 +74,31 @@ def map_leaves(
     """The tree with those leaves changed. Past `deepest` levels, it raises `RecursionError`."""
     # By id, so that a part which is held many times costs no more than one that is held once.
     done: dict[int, tuple[object, object]] = {}
+    return _mapped(tree, (), change, is_leaf, deepest, done)
 
-    def visit(each: Any, at: KeyPath) -> object:
-        if type(each) in _SCALARS:
-            return each
-        if is_leaf(each):
-            return change(each, at)
-        if id(each) not in done and (held := parts(each)) is not None:
-            if deepest is not None and len(at) >= deepest:
-                raise RecursionError
-            changed = [(key, part, visit(part, (*at, key))) for key, part in held]
-            done[id(each)] = each, _rebuilt(each, changed)
-        return done.get(id(each), (each, each))[1]
 
-    try:
-        return visit(tree, ())
-    finally:
-        # `visit` refers to itself, and would keep the tree until the next garbage collection.
-        done.clear()
+# Not a closure: one that calls itself would keep the tensors until the next garbage collection.
+def _mapped(
+    each: Any,
+    at: KeyPath,
+    change: Callable[[Any, KeyPath], object],
+    is_leaf: Callable[[object], bool],
+    deepest: int | None,
+    done: dict[int, tuple[object, object]],
+) -> object:
+    if type(each) in _SCALARS:
+        return each
+    if is_leaf(each):
+        return change(each, at)
+    if id(each) not in done and (held := parts(each)) is not None:
+        if deepest is not None and len(at) >= deepest:
+            raise RecursionError
+        changed = [
+            (key, part, _mapped(part, (*at, key), change, is_leaf, deepest, done))
+            for key, part in held
+        ]
+        done[id(each)] = each, _rebuilt(each, changed)
+    return done.get(id(each), (each, each))[1]
 
 
 def map_tensors(tree: Any, change: Callable[[Tensor, KeyPath], object]) -> Any:
