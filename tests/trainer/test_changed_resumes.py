@@ -109,11 +109,12 @@ def test_other_validation_data_starts_the_scores_afresh(tmp_path, before, after)
     assert (best.name, score, old_best.exists()) == ("step-6.pt", history[-1]["val/loss"], True)
 
 
-def test_another_batch_size_keeps_the_scores(tmp_path):
-    for epochs, batch in ((1, 4), (2, 3)):
-        stopper = EarlyStopping(mode="max", patience=9)
+@pytest.mark.parametrize("later", [(3, 0), (4, 1)])
+def test_another_batch_size_or_seed_keeps_the_scores(tmp_path, later):
+    for epochs, (batch, seed) in enumerate([(4, 0), later], start=1):
+        stopper, val = EarlyStopping(mode="max", patience=9), loader(8, batch, shuffle=True)
         options = {"max_epochs": epochs, "checkpoint_dir": tmp_path, "resume": True}
-        fit(net(), loader(8, 4), loader(8, batch), callbacks=[stopper], **options)
+        fit(net(), loader(8, 4), val, callbacks=[stopper], seed=seed, **options)
     assert stopper.state_dict()["waited"] == 1
 
 

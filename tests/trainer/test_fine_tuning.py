@@ -106,6 +106,13 @@ def test_a_logged_metric_reaches_everything_and_survives_a_resume(tmp_path, hook
     assert torch.load(tmp_path / "last.pt")["optimizer"]["param_groups"][0]["lr"] == 0.025
 
 
+def test_a_later_callback_sees_the_best_checkpoint_of_this_epoch(tmp_path):
+    keeper, seen = KeepCheckpoints(tmp_path), []
+    uploader = on(epoch_end=lambda _: seen.append(keeper.best_path.name))
+    fit(net(), loader(4, 4), loader(4, 4), max_epochs=2, callbacks=[keeper, uploader])
+    assert seen == ["step-1.pt", "step-2.pt"]
+
+
 def test_a_steps_metric_reaches_later_callbacks_and_the_history_as_a_mean():
     seen = []
     callbacks = [

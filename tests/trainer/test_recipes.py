@@ -276,7 +276,8 @@ def test_logs_drop_what_a_resume_rolled_back(tmp_path):
         rows = [(int(row["step"]), float(row["val/loss"])) for row in csv.DictReader(file)]
     assert rows == [(1, 9), (2, 9), (3, 1), (3, 1), (4, 2), (5, 3), (6, 4), (6, 4)]
     events = module.EventAccumulator(str(tmp_path / "board")).Reload()
-    assert [(each.step, each.value) for each in events.Scalars("val/loss")] == sorted(set(rows))
+    points = [(each.step, each.value) for each in events.Scalars("val/loss")]
+    assert points == sorted([*set(rows), (2, 9)])  # The checkpoint was saved before that call.
     assert [each.step for each in events.Scalars("train/lr")] == [2, 4, 6]
     means = [each.value for each in events.Scalars("epoch/train/loss")]
     assert means == pytest.approx([row["train/loss"] for row in history])
@@ -285,9 +286,13 @@ def test_logs_drop_what_a_resume_rolled_back(tmp_path):
 def test_a_log_is_appended_to_and_a_foreign_header_is_shown(tmp_path):
     path, files = tmp_path / "log.csv", set()
     with pytest.MonkeyPatch.context() as patch:
-        watcher = on(
-            epoch_end=lambda _: patch.setattr(csv, "reader", None) or files.add(path.stat().st_ino)
-        )
+
+        def note(event):
+            if event.step > 1:
+                patch.setattr(csv, "reader", None)
+                files.add(path.stat().st_ino)
+
+        watcher = on(step_end=note, fit_end=note)
         fit(net(), loader(4, 4), max_epochs=3, callbacks=[CSVLogger(path), watcher])
     assert (len(files), len(path.read_text().splitlines())) == (1, 4)
     path.write_text("epoch;step;train/loss\n0;1;0,5\n")

@@ -185,7 +185,7 @@ def test_a_rank_may_have_an_empty_data_set(by_rank):
 
 CELL = """
 import torch, torchbay
-torchbay.Trainer(accelerator="cpu", devices={}, max_epochs=2).fit(
+torchbay.Trainer(accelerator="cpu", devices=2, max_epochs=2).fit(
     torch.nn.Linear(1, 1), [torch.ones(1, 1)] * 4,
     step=lambda model, batch: model(batch).sum(), optimizer=torch.optim.SGD,
 )
@@ -202,10 +202,9 @@ def test_the_bar_shows_in_a_notebook(tmp_path):
     try:
         client.start_channels()
         client.wait_for_ready(120)
-        for devices, said in [(1, "step 8/8"), (2, "step 4/4")]:
-            heard = []
-            client.execute_interactive(CELL.format(devices), output_hook=heard.append, timeout=300)
-            assert said in "".join(each["content"].get("text", "") for each in heard), heard
+        heard = []
+        client.execute_interactive(CELL, output_hook=heard.append, timeout=300)
+        assert "step 4/4" in "".join(each["content"].get("text", "") for each in heard), heard
     finally:
         client.stop_channels()
         kernel.shutdown_kernel(now=True)

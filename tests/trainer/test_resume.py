@@ -78,7 +78,7 @@ def test_a_checkpoint_is_never_overwritten_or_half_used(tmp_path):
     assert (tmp_path / "last.pt").read_bytes() == before
 
 
-def test_several_processes_get_a_bad_file_refused_before_launch(tmp_path):
+def test_several_processes_refuse_a_bad_file_as_one_does(tmp_path):
     (tmp_path / "last.pt").write_text("not a checkpoint")
     with pytest.raises(CheckpointError, match="not a checkpoint"):
         noisy(tmp_path, devices=2)

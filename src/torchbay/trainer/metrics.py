@@ -1,10 +1,9 @@
 """What a step returns, and its means: over one optimizer step, and over an epoch."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-import attrs
 import torch
 from torch import Tensor
 
@@ -70,58 +69,43 @@ SumsState: TypeAlias = dict[str, tuple[float, float, float]]
 _STEPS_BETWEEN_READS = 1024
 
 
-@attrs.define
-class BatchMetrics:
-    values: Mapping[str, object]
-    #: What they are means over; 0 for a batch that does not count.
-    size: float
-
-
 class StepMetrics(Mapping[str, float]):
     """The means over this rank's batches of one step, left on the device until somebody asks."""
 
-    def __init__(self, window: Sequence[BatchMetrics], figures: dict[str, object]) -> None:
-        """`figures` are those of the step as a whole, which are the same on every rank."""
-        self._window, self._figures = window, figures
+    def __init__(self, batches: Iterable[tuple[Mapping[str, object], float]]) -> None:
+        """Each batch has its metrics and its size, which is 0 if it does not count."""
+        self._terms: dict[str, list[tuple[object, float]]] = {}
+        for metrics, size in batches:
+            for name, value in metrics.items():
+                self._terms.setdefault(f"train/{name}", []).append((value, size))
 
-    def __getitem__(self, key: str) -> float:
-        if key not in self._keys():
-            raise KeyError(key)
-        name = key.removeprefix("train/")
-        having = [each for each in self._window if name in each.values]
-        if not having:
-            return as_float(name, self._figures[name])
-        total, size = self._sum(name)
+    def __getitem__(self, name: str) -> float:
+        total, _, size = self._sum(name)
         # A rank that only repeats a batch still has that batch's figures to show.
-        return total / size if size else as_float(name, having[-1].values[name])
+        return total / size if size else as_float(name, self._terms[name][-1][0])
 
-    def __contains__(self, key: object) -> bool:
-        return key in self._keys()
+    def __contains__(self, name: object) -> bool:
+        return name in self._terms
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._keys())
+        return iter(self._terms)
 
     def __len__(self) -> int:
-        return len(self._keys())
+        return len(self._terms)
 
-    def add(self, figures: Mapping[str, float]) -> None:
-        self._figures.update(figures)
+    def add(self, name: str, value: object) -> None:
+        """A figure of the step as a whole, unless the step function has one of that name."""
+        if value is not None:
+            self._terms.setdefault(name, [(value, 1)])
 
     def over_ranks(self, worker: Worker) -> dict[str, float]:
         """The means over the batches of all ranks. Every rank must call this."""
-        sums = {name: self._sum(name) for each in self._window for name in each.values}
-        own = {name: (total, 0.0, size) for name, (total, size) in sums.items() if size}
-        figures = {f"train/{name}": as_float(name, each) for name, each in self._figures.items()}
-        return figures | _means(worker.all_gather(own), "train/")
+        return _means(worker.all_gather({name: self._sum(name) for name in self}), "")
 
-    def _keys(self) -> list[str]:
-        names = [*(name for each in self._window for name in each.values), *self._figures]
-        return [f"train/{name}" for name in dict.fromkeys(names)]
-
-    def _sum(self, name: str) -> tuple[float, float]:
-        counted = [each for each in self._window if each.size and name in each.values]
-        total = sum(as_float(name, each.values[name]) * each.size for each in counted)
-        return total, sum(each.size for each in counted)
+    def _sum(self, name: str) -> tuple[float, float, float]:
+        terms = self._terms[name]
+        total = sum(as_float(name, value) * size for value, size in terms if size)
+        return total, 0.0, sum(size for _, size in terms)
 
 
 class _Sum:
@@ -182,7 +166,8 @@ class Means:
 
 
 def _means(states: Sequence[SumsState], prefix: str) -> dict[str, float]:
-    return {f"{prefix}{name}": total / size for name, (total, _, size) in _merge(states).items()}
+    sums = _merge(states).items()
+    return {f"{prefix}{name}": total / size for name, (total, _, size) in sums if size}
 
 
 def _merge(states: Sequence[SumsState]) -> SumsState:

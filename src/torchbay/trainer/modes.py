@@ -4,11 +4,10 @@ Modes change only through ``train()``, which a layer may override, as LoRA does 
 """
 
 import contextlib
-import inspect
 from collections.abc import Iterable, Iterator, Sequence
 
-import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.optim import Optimizer
 
 from torchbay.errors import MisconfigurationException
@@ -24,13 +23,6 @@ def keeping_modes(modules: Iterable[nn.Module]) -> Iterator[None]:
         for module, was_training in modes:
             if module.training != was_training:
                 module.train(was_training)
-
-
-@contextlib.contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    with keeping_modes(model.modules()):
-        model.eval()
-        yield
 
 
 class TrainMode:
@@ -56,14 +48,26 @@ class TrainMode:
             model.train()
         self._switched = {name: part for name, part in parts.items() if part.training}
         self._first = self._in_eval_mode()
-        #: The parts whose mode has changed, and that have not had a gradient yet.
-        self.doubtful: list[_Doubtful] = []
+        #: The parts whose mode has changed and that have had no gradient yet, with their buffers
+        #: as they were, and the hooks that see them run.
+        self.doubtful: dict[str, tuple[list[Tensor], contextlib.ExitStack]] = {}
+        self._called: set[str] = set()
 
     def watch(self, cleanups: contextlib.ExitStack, *, is_resumed: bool) -> None:
         """Call it after the callbacks have started, which may freeze more."""
         for name, part in self._switched.items():
             if self._has_weights_to_train(part):
-                self.doubtful.append(_Doubtful(name, part, cleanups))
+                hooks = cleanups.enter_context(contextlib.ExitStack())
+                self.doubtful[name] = [each.clone() for each in part.buffers()], hooks
+
+                # A function, not a method: a deep copy of the model must not copy this object.
+                def note(layer: nn.Module, _: object, name: str = name) -> None:
+                    if layer.training:
+                        self._called.add(name)
+
+                for layer in part.modules():
+                    if not isinstance(layer, ScriptModule):  # It takes no hooks.
+                        hooks.enter_context(layer.register_forward_pre_hook(note))
             elif part.training and not is_resumed:
                 part.eval()
 
@@ -80,11 +84,19 @@ class TrainMode:
 
     def check(self, *, has_stepped: bool) -> None:
         """Call it before a step and after it: a strategy may drop unused gradients in between."""
-        for each in [each for each in self.doubtful if each.was_called]:
-            each.require_gradient()
+        for name in sorted(self._called & self.doubtful.keys()):
+            part, (buffers, hooks) = self._switched[name], self.doubtful[name]
+            if all(each.grad is None for each in part.parameters()):
+                for buffer, before in zip(part.buffers(), buffers, strict=False):
+                    buffer.detach().copy_(before)
+                raise MisconfigurationException(
+                    f"{name!r} was in eval mode and gets no gradient, but its weights are not "
+                    "frozen, so it is not known which mode it should run in. Call "
+                    ".requires_grad_(False) on it to keep it in eval mode, or else .train()."
+                )
             if has_stepped:
-                each.hooks.close()
-                self.doubtful.remove(each)
+                hooks.close()
+                del self.doubtful[name]
 
     def _in_eval_mode(self) -> list[str]:
         return [name for name, module in self._model.named_modules() if not module.training]
@@ -98,34 +110,3 @@ class TrainMode:
             if not any("Norm" in kind.__name__ for kind in type(layer).__mro__)
             for each in layer.parameters(recurse=False)
         )
-
-
-class _Doubtful:
-    def __init__(self, name: str, part: nn.Module, cleanups: contextlib.ExitStack) -> None:
-        self._name, self._part, self.was_called = name, part, False
-        self._buffers = [(each, each.clone()) for each in part.buffers()]
-        self.hooks = cleanups.enter_context(contextlib.ExitStack())
-        for layer in filter(_depends_on_mode, part.modules()):
-            # A function, not a method: a deep copy of the model must not copy this object.
-            hook = layer.register_forward_pre_hook(lambda each, _: self._note(each))
-            self.hooks.enter_context(hook)
-
-    def require_gradient(self) -> None:
-        if all(each.grad is None for each in self._part.parameters()):
-            with torch.no_grad():
-                for buffer, before in self._buffers:
-                    buffer.copy_(before)
-            raise MisconfigurationException(
-                f"{self._name!r} was in eval mode and gets no gradient, but its weights are not "
-                "frozen, so it is not known which mode it should run in. Call "
-                ".requires_grad_(False) on it to keep it in eval mode, or else .train()."
-            )
-
-    def _note(self, layer: nn.Module) -> None:
-        self.was_called |= layer.training
-
-
-def _depends_on_mode(layer: nn.Module) -> bool:
-    kinds = [each for each in type(layer).__mro__ if each is not nn.Module]
-    methods = (inspect.unwrap(m) for k in kinds for m in vars(k).values() if inspect.isfunction(m))
-    return any("training" in getattr(getattr(m, "__code__", None), "co_names", ()) for m in methods)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
 import attrs
@@ -15,29 +15,21 @@ from torchbay.core.messages import short_repr
 from torchbay.data.batches import mover
 from torchbay.data.dataloaders import is_indexed
 from torchbay.data.joining import join_outputs
-from torchbay.data.loader import Doubts, PreparedLoader, loader_of, look_ahead, outline_of, shares
+from torchbay.data.loader import Doubts, loader_of, outline_of, shares
 from torchbay.data.position import Outline
 from torchbay.data.sharding import Share
+from torchbay.data.weights import BatchWeight
 from torchbay.distributed.collectives import CommonRefusal, as_float
-from torchbay.engine.worker import Worker
 from torchbay.errors import ContractError, MisconfigurationException
 from torchbay.trainer.metrics import Means, means_of, rows_of
-from torchbay.trainer.modes import in_eval_mode
+from torchbay.trainer.modes import keeping_modes
+from torchbay.trainer.options import ComputeMetrics, Loader, Step
 from torchbay.trainer.rank_steps import RankSteps, count_collectives
 from torchbay.trainer.running import ModelRun
-from torchbay.trainer.settings import Pass, Settings, named_passes
 
 #: The rows and the scalars of a batch of one sample, and its size. Any: as the step made them.
 _Lone: TypeAlias = tuple[dict[str, Any], dict[str, Any], float]
 _TO_HOST = mover(torch.device("cpu"))
-
-
-def prepare(
-    worker: Worker, job: Pass, shard: bool | None, accumulate: int = 1
-) -> PreparedLoader[object]:
-    return worker.prepare_loader(
-        job.loader, accumulate=accumulate, shard=shard, batch_weight=job.batch_weight
-    )
 
 
 def no_batches(role: str) -> MisconfigurationException:
@@ -62,84 +54,102 @@ class _Output:
 class Evaluator:
     """Runs a step over a loader in eval mode, and leaves no trace on the training around it."""
 
-    def __init__(self, run: ModelRun, job: Pass, shard: bool | None, limit: int | None = None):
-        self._worker, self._job, self._limit = run.worker, job, limit
-        self.loader = prepare(run.worker, job, shard)
-        self._steps = RankSteps(run.worker, job.step, is_sharded=run.is_sharded)
+    def __init__(
+        self,
+        run: ModelRun,
+        loader: Loader,
+        step: Step,
+        shard: bool | None,
+        batch_weight: BatchWeight | None,
+        compute_metrics: ComputeMetrics | None,
+        limit: int | None = None,
+    ) -> None:
+        self._worker, self.compute_metrics, self._limit = run.worker, compute_metrics, limit
+        self.loader = run.worker.prepare_loader(loader, shard=shard, batch_weight=batch_weight)
+        self._steps = RankSteps(run.worker, step, is_sharded=run.is_sharded)
+        self._outline: Outline | None = None
         #: The samples that all ranks had in the latest pass.
         self.samples: int | None = None
 
-    def evaluate(self, model: nn.Module, prefix: str = "") -> dict[str, float]:
-        means, compute = Means(self._worker), self._job.compute_metrics
+    def evaluate(self, model: nn.Module) -> dict[str, float]:
+        means, compute = Means(self._worker), self.compute_metrics
         rows: list[_Output] = []
         lone: list[_Lone] = []
-        with self._running(model, "refuse" if compute is None else "note") as steps:
-            for at, each, output in steps:
-                scalars = means_of(output, has_rows=compute is not None)
-                if scalars and each.doubt:
-                    raise MisconfigurationException(each.doubt)
-                if compute is not None:
-                    rows.append(self._on_host(at, each, rows_of(output)))
-                if compute is not None and each.samples == 1:
-                    lone.append((rows[-1].value, _TO_HOST(dict(scalars)), each.size))
-                else:
-                    means.add(scalars, each.size)
+
+        def take(at: int, each: Share[object], output: object) -> None:
+            scalars = means_of(output, has_rows=compute is not None)
+            if scalars and each.doubt:
+                raise MisconfigurationException(each.doubt)
+            if compute is not None:
+                rows.append(self._on_host(at, each, rows_of(output)))
+            if compute is not None and each.samples == 1:
+                lone.append((rows[-1].value, _TO_HOST(dict(scalars)), each.size))
+            else:
+                means.add(scalars, each.size)
+
+        self._run(model, "refuse" if compute is None else "note", take)
         if compute is not None:
             self._unsqueeze(lone, rows, means)
         figures = means.over_ranks()
         if compute is not None:
-            joined, before = self._joined_rows(rows), count_collectives()
-            figures |= _checked_figures(compute(joined), figures)
-            if self._worker.world_size > 1 and count_collectives() != before:
-                raise CommonRefusal(
-                    "compute_metrics made a collective call, but each rank already has the rows of "
-                    "all, so they would count several times. Use a torchmetrics function, or pass "
-                    "sync_on_compute=False to the metric."
-                )
+            figures |= self._computed(compute, self._gathered(rows, "evaluation"), figures)
         if not figures:
             raise no_batches("loader for evaluation")
-        return {f"{prefix}{name}": value for name, value in figures.items()}
+        return figures
 
     def predict(self, model: nn.Module) -> object:
-        outputs = []
-        with self._running(model, "ignore") as steps:
-            for at, each, output in steps:
-                if each.indices is None and _is_shuffled(loader := loader_of(self.loader)):
-                    raise MisconfigurationException(
-                        "torchbay cannot tell which samples are in the batches of the "
-                        f"{type(loader).__name__}, so it cannot put the predictions in the order "
-                        "of the data set. Turn its shuffling off."
-                    )
-                outputs.append(self._on_host(at, each, output))
-        outputs = self._gathered(outputs, "prediction")
-        return _joined(outputs, _data_set_order(outputs))
+        own = []
 
-    @contextlib.contextmanager
-    def _running(
-        self, model: nn.Module, doubts: Doubts
-    ) -> Iterator[Iterator[tuple[int, Share[object], object]]]:
-        """The number, the batch and the step's output, for each batch that is not a filler."""
+        def take(at: int, each: Share[object], output: object) -> None:
+            if each.indices is None and _is_shuffled(loader := loader_of(self.loader)):
+                raise MisconfigurationException(
+                    "torchbay cannot tell which samples are in the batches of the "
+                    f"{type(loader).__name__}, so it cannot put the predictions in the order of "
+                    "the data set. Turn its shuffling off."
+                )
+            own.append(self._on_host(at, each, output))
 
-        def steps(batches: Iterator[Share[object]]) -> Iterator[tuple[int, Share[object], object]]:
-            total = 0
-            for at, each in enumerate(itertools.islice(batches, self._limit)):
-                output = self._steps.run(model, each, is_repeatable=is_repeatable)
-                total += each.global_samples
-                if each.samples:
-                    yield at, each, output
-            self.samples = total
+        self._run(model, "ignore", take)
+        return _joined(self._gathered(own, "prediction"), is_sortable=True)
 
+    # Any, in both: this is what a checkpoint holds.
+    def data(self) -> dict[str, Any]:
+        """Enough of the loader, which has been opened, to notice that it has changed."""
+        if self._outline is None:  # Once, because it loads samples.
+            own = outline_of(self.loader)
+            if own.content and not self._limit and _is_shuffled(loader_of(self.loader)):
+                own = attrs.evolve(own, digest=None)  # Another seed gives only another order.
+            self._outline = self._worker.broadcast(own)
+        return {"outline": attrs.asdict(self._outline), "samples": self.samples}
+
+    def change_from(self, saved: Mapping[str, Any]) -> str | None:
+        if change := Outline(**saved["outline"]).change_to(Outline(**self.data()["outline"])):
+            return change
+        if self.samples not in (None, saved["samples"]):
+            return f"it gave {saved['samples']} samples, and now gives {self.samples}"
+        return None
+
+    def _run(
+        self, model: nn.Module, doubts: Doubts, take: Callable[[int, Share[object], object], None]
+    ) -> None:
+        """Give `take` the number, the batch and the step's output, for all but fillers."""
         self.loader.set_epoch(0)
-        # These take their figures from what the step returns, and a filler's is dropped.
-        is_repeatable = doubts != "refuse"
+        total = 0
         # no_grad, because inference_mode fails on some devices.
         with (
-            in_eval_mode(model),
+            keeping_modes(model.modules()),
             torch.no_grad(),
             self._worker.fork_random(),
             contextlib.closing(shares(self.loader, doubts)) as batches,
         ):
-            yield steps(batches)
+            model.eval()
+            for at, each in enumerate(itertools.islice(batches, self._limit)):
+                # Rows come from what the step returns, and a filler's are dropped.
+                output = self._steps.run(model, each, is_repeatable=doubts != "refuse")
+                total += each.global_samples
+                if each.samples:
+                    take(at, each, output)
+        self.samples = total
 
     def _unsqueeze(self, lone: list[_Lone], rows: list[_Output], means: Means) -> None:
         """A batch of one sample may have lost a dimension to ``squeeze``. The others show that."""
@@ -168,82 +178,35 @@ class Evaluator:
             raise no_batches(f"loader for {role}")
         return outputs
 
-    def _joined_rows(self, own: list[_Output]) -> object:
-        """Sorted only if every entry can be: a row for each token must stay beside its sample's."""
-        outputs = self._gathered(own, "evaluation")
-        is_sortable = all(
-            len(rows) == each.samples for each in outputs for rows in each.value.values()
-        )
-        return _joined(outputs, _data_set_order(outputs) if is_sortable else None)
+    def _computed(
+        self, compute: ComputeMetrics, outputs: list[_Output], means: Mapping[str, float]
+    ) -> dict[str, float]:
+        # Sorted only if every entry can be: a row for each token must stay beside its sample's.
+        is_sortable = all(len(x) == each.samples for each in outputs for x in each.value.values())
+        rows, before = _joined(outputs, is_sortable=is_sortable), count_collectives()
+        found: object = compute(rows)
+        if self._worker.world_size > 1 and count_collectives() != before:
+            raise CommonRefusal(
+                "compute_metrics made a collective call, but each rank already has the rows of "
+                "all, so they would count several times. Use a torchmetrics function, or pass "
+                "sync_on_compute=False to the metric."
+            )
+        if not isinstance(found, Mapping) or found.keys() & means.keys():
+            raise ContractError(
+                f"compute_metrics returned {short_repr(found)}, but it must return names and "
+                "numbers, as in {'f1': 0.9}, and no name that the step function returns too."
+            )
+        return {name: as_float(name, value) for name, value in found.items()}
 
 
-class Validation:
-    """A fit's validation loaders."""
-
-    def __init__(self, run: ModelRun, job: Pass, settings: Settings) -> None:
-        self._worker = run.worker
-        self._outlines: dict[str, Outline] = {}
-        self._evaluators = {
-            prefix: Evaluator(run, each, settings.val_shard, settings.limit_val_batches)
-            for prefix, each in named_passes(job).items()
-        }
-
-    @property
-    def has_run(self) -> bool:
-        return all(each.samples is not None for each in self._evaluators.values())
-
-    def look_ahead(self) -> None:
-        """Open the loaders before training, so that what is wrong with them shows now."""
-        with self._worker.fork_random():
-            for each in self._evaluators.values():
-                look_ahead(each.loader)
-
-    def run(self, model: nn.Module) -> dict[str, float]:
-        found = (each.evaluate(model, prefix) for prefix, each in self._evaluators.items())
-        return {name: value for figures in found for name, value in figures.items()}
-
-    # Any, in both: this is what a checkpoint holds.
-    def data(self) -> dict[str, dict[str, Any]]:
-        """Enough of each loader to notice that it has changed. The loaders have been opened."""
-        if not self._outlines:  # Once, because it loads samples.
-            own = {name: outline_of(each.loader) for name, each in self._evaluators.items()}
-            self._outlines = self._worker.broadcast(own)
-        return {
-            name: {"outline": attrs.asdict(self._outlines[name]), "samples": each.samples}
-            for name, each in self._evaluators.items()
-        }
-
-    def changes_from(self, saved: Mapping[str, Mapping[str, Any]]) -> dict[str, str | None]:
-        """How each loader has changed, under the prefix of its metrics."""
-        return {name: _change(saved.get(name), now) for name, now in self.data().items()}
-
-
-def _change(before: Mapping[str, Any] | None, now: Mapping[str, Any]) -> str | None:
-    if not before:
-        return None
-    if change := Outline(**before["outline"]).change_to(Outline(**now["outline"])):
-        return change
-    if now["samples"] not in (None, before["samples"]):
-        return f"it gave {before['samples']} samples, and now gives {now['samples']}"
-    return None
-
-
-def _joined(outputs: Sequence[_Output], order: Sequence[int] | None) -> object:
+def _joined(outputs: Sequence[_Output], *, is_sortable: bool) -> object:
+    """In the order of the data set, if that is known."""
+    indices = [index for each in outputs for index in each.indices or [None]]
+    numbers = [operator.index(each) for each in indices if isinstance(each, SupportsIndex)]
+    order = None
+    if is_sortable and len(numbers) == len(indices) and numbers != sorted(numbers):
+        order = sorted(range(len(numbers)), key=numbers.__getitem__)
     return join_outputs([each.value for each in outputs], [each.samples for each in outputs], order)
-
-
-def _checked_figures(found: object, means: Mapping[str, float]) -> dict[str, float]:
-    if not isinstance(found, Mapping):
-        raise ContractError(
-            f"compute_metrics returned {short_repr(found)}, but it must return names and numbers, "
-            "as in {'f1': 0.9}."
-        )
-    if taken := [name for name in found if name in means]:
-        raise ContractError(
-            f"compute_metrics returned {short_repr(taken)}, which the step function returns too. "
-            "Give one of them another name."
-        )
-    return {name: as_float(name, value) for name, value in found.items()}
 
 
 def _is_shuffled(loader: object) -> bool:
@@ -253,12 +216,3 @@ def _is_shuffled(loader: object) -> bool:
     if isinstance(sampler, DistributedSampler):
         return sampler.shuffle or sampler.num_replicas > 1
     return not isinstance(sampler, SequentialSampler)
-
-
-def _data_set_order(outputs: Sequence[_Output]) -> list[int] | None:
-    """Where each row has to come from; ``None`` if the order is right or cannot be known."""
-    indices = [index for each in outputs for index in each.indices or [None]]
-    numbers = [operator.index(each) for each in indices if isinstance(each, SupportsIndex)]
-    if len(numbers) < len(indices) or numbers == sorted(numbers):
-        return None
-    return sorted(range(len(numbers)), key=numbers.__getitem__)

@@ -9,7 +9,7 @@ from torch import nn
 from torchbay.data.sharding import Share
 from torchbay.distributed.collectives import CommonRefusal
 from torchbay.engine.worker import Worker
-from torchbay.trainer.settings import Step
+from torchbay.trainer.options import Step
 
 
 class _ForwardsDone(BaseException):

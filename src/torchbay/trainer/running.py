@@ -1,4 +1,4 @@
-"""`ModelEngine`: an `Engine` that works on the caller's own model, wherever the workers are."""
+"""Running a job on the caller's own model, wherever the workers are."""
 
 import contextlib
 import copy
@@ -7,33 +7,29 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import attrs
-import torch
 from torch import nn
 
 from torchbay.checkpoint.states import Stateful
-from torchbay.engine.engine import Engine, run
+from torchbay.engine.engine import run
+from torchbay.engine.plan import Plan
 from torchbay.engine.worker import Worker
 from torchbay.errors import MisconfigurationException
-from torchbay.launch.joining import own_device
 from torchbay.launch.references import name_within
 from torchbay.launch.refusals import NotSentError
-from torchbay.launch.termination import DeferredTermination, forking_loader_workers
-from torchbay.selection.backend import Hooks
+from torchbay.launch.termination import forking_loader_workers
 from torchbay.trainer.model_state import ModelState, borrowed, plain_attributes
-from torchbay.trainer.step_variables import StepVariables, warn_of_step_variables
+from torchbay.trainer.options import Settings
+from torchbay.trainer.step_variables import watching_steps
 
 R = TypeVar("R")
 
 
 @attrs.frozen
 class ModelRun:
-    """What the job of `ModelEngine.run` is given."""
-
     worker: Worker
-    #: The caller's model, or this worker's copy of it. It is not prepared yet.
-    model: nn.Module
-    #: For the job to enter, if it was started with ``defers_sigterm``.
-    termination: DeferredTermination
+    #: The caller's model, and the one to work on, which may be a copy. Any: it has the same type.
+    given: nn.Module
+    model: Any
     #: Whether every forward pass makes collectives, so that no rank may skip one.
     is_sharded: bool
 
@@ -41,108 +37,70 @@ class ModelRun:
 @attrs.frozen
 class _Outcome(Generic[R]):
     rank: int
-    is_caller: bool
-    #: The digests of the steps' own variables, at the start and at the end.
-    variables: tuple[dict[str, str | None], dict[str, str | None]]
-    #: The rest is left out by a rank whose answer is not needed. A result may be ``None``.
-    results: list[R] = attrs.field(factory=list)
-    model: ModelState | None = None
-    #: By position in ``changes``. Any: a state holds whatever its owner put there.
-    states: dict[int, Any] = attrs.field(factory=dict)
+    result: R
+    model: ModelState | None
+    #: Those of the callbacks, by position. Any: a state holds whatever its owner put there.
+    states: dict[int, Any]
 
 
-class ModelEngine(Engine):
-    """The properties describe this process outside a run."""
+def is_on_meta(model: nn.Module) -> bool:
+    return any(each.is_meta for each in model.parameters())
 
-    @property
-    def hooks(self) -> Hooks:
-        return self._plan.backend.hooks
 
-    @property
-    def rank(self) -> int:
-        return self._plan.cluster.rank if self._plan.cluster else 0
+def run_with(
+    plan: Plan,
+    model: nn.Module,
+    job: Callable[[ModelRun], R],
+    steps: Sequence[object],
+    fit: Settings | None,
+) -> R:
+    """Run `job` in each worker, and return the result of the lowest rank here.
 
-    @property
-    def local_rank(self) -> int:
-        return (self._plan.cluster.local_rank or 0) if self._plan.cluster else 0
+    The model stays on its device and in its modes. Where a `fit` works on a copy of it or of a
+    callback, the state comes back.
+    """
+    caller, callbacks = os.getpid(), fit.callbacks if fit else ()
+    stateful = [each for each in callbacks if isinstance(each, Stateful)]
+    if defers_sigterm := bool(fit and fit.last):  # It has a step to finish and a file to write.
+        plan = attrs.evolve(plan, grace_seconds=plan.timeout)
+    # A model on the meta device may be too large for any one process, so it stays there.
+    is_sharded, is_meta = plan.shards_model, is_on_meta(model)
 
-    @property
-    def world_size(self) -> int:
-        return self._plan.world_size
+    def in_worker(worker: Worker) -> _Outcome[R] | None:
+        is_caller = os.getpid() == caller
+        own = copy.deepcopy(model) if is_sharded or is_meta else model
+        is_in_place = is_caller and own is model
+        before = {} if is_in_place else plain_attributes(own)
+        with contextlib.ExitStack() as contexts:
+            if plan.cluster is None and (worker.world_size > 1 or not is_caller):
+                contexts.enter_context(watching_steps(steps, model, worker, is_caller=is_caller))
+            if own is not model:
+                contexts.enter_context(_showing(model, own))
+            elif is_caller:
+                contexts.enter_context(borrowed(model))
+            if defers_sigterm:
+                contexts.enter_context(forking_loader_workers())
+            result = job(ModelRun(worker, model, own, is_sharded))
+        # XLA numbers its ranks by the chips' places, so rank 0 may be any local one, or none.
+        returns = is_caller or worker.is_main or worker.local_rank == 0
+        # Every rank takes part in gathering a sharded model.
+        is_needed = fit and not (is_meta or is_in_place) and (returns or is_sharded)
+        weights = ModelState.of(own, before, keep=returns) if is_needed else None
+        if not returns:
+            return None
+        states = {} if is_caller else {at: each.state_dict() for at, each in enumerate(stateful)}
+        return _Outcome(worker.rank, result, weights, states)
 
-    @property
-    def device(self) -> torch.device:
-        return own_device(self._plan.devices, self.local_rank)
-
-    def run(
-        self,
-        model: nn.Module,
-        job: Callable[[ModelRun], R],
-        *,
-        changes: Sequence[object] = (),
-        steps: Sequence[object] = (),
-        defers_sigterm: bool = False,
-    ) -> R:
-        """Run `job` in each worker, and return the result of the lowest rank here.
-
-        The model stays on its device and in its modes. `changes` are the objects that the job
-        is meant to change, such as the model and the callbacks. Where it works on a copy of one,
-        the state comes back. A warning names the variables of `steps` that the ranks disagree on.
-        """
-        plan, caller = self._plan, os.getpid()
-        if defers_sigterm:  # The job then has a step to finish and a file to write.
-            plan = attrs.evolve(plan, grace_seconds=plan.timeout)
-        is_sharded = plan.shards_model
-
-        # A model on the meta device may be too large for any one process, so it stays there.
-        is_meta = any(each.is_meta for each in model.parameters())
-        wants_model = not is_meta and any(each is model for each in changes)
-
-        trains_copy = is_sharded or is_meta
-
-        def in_worker(worker: Worker) -> _Outcome[R]:
-            is_caller = os.getpid() == caller
-            # XLA numbers its ranks by the chips' places, so rank 0 may be any local one, or none.
-            returns = is_caller or worker.is_main or worker.local_rank == 0
-            is_watched = plan.cluster is None and (worker.world_size > 1 or not is_caller)
-            variables = StepVariables(steps if is_watched else (), model)
-            own = copy.deepcopy(model) if trains_copy else model
-            is_in_place = is_caller and not trains_copy
-            before, start = plain_attributes(own) if not is_in_place else {}, variables.digests()
-            with contextlib.ExitStack() as contexts:
-                if trains_copy:
-                    contexts.enter_context(_showing(model, own))
-                elif is_caller:
-                    contexts.enter_context(borrowed(model))
-                if defers_sigterm:
-                    contexts.enter_context(forking_loader_workers())
-                result = job(ModelRun(worker, own, DeferredTermination(), is_sharded))
-            outcome = _Outcome[R](worker.rank, is_caller, (start, variables.digests()))
-            # Every rank takes part in gathering a sharded model.
-            is_needed = wants_model and not is_in_place and (returns or is_sharded)
-            state = ModelState.of(own, before, keep=returns) if is_needed else None
-            states = {
-                at: each.state_dict()
-                for at, each in enumerate(changes)
-                if isinstance(each, Stateful) and each is not model and returns and not is_caller
-            }
-            if not returns:
-                return outcome
-            return attrs.evolve(outcome, results=[result], model=state, states=states)
-
-        try:
-            outcomes = sorted(run(plan, in_worker), key=lambda each: each.rank)
-        except NotSentError as error:
-            _blame_callback(error, [each for each in changes if each is not model])
-            raise
-        outcome = next(each for each in outcomes if each.results)
-        for at, each in enumerate(changes):
-            if at in outcome.states and isinstance(each, Stateful):
-                each.load_state_dict(outcome.states[at])
-        if outcome.model:
-            outcome.model.load_into(model)
-        warn_of_step_variables([each.variables for each in outcomes], outcome.is_caller)
-        return outcome.results[0]
+    try:
+        outcome = min(filter(None, run(plan, in_worker)), key=lambda each: each.rank)
+    except NotSentError as error:
+        _blame_callback(error, callbacks)
+        raise
+    for at, state in outcome.states.items():
+        stateful[at].load_state_dict(state)
+    if outcome.model:
+        outcome.model.load_into(model)
+    return outcome.result
 
 
 @contextlib.contextmanager

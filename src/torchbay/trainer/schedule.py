@@ -3,19 +3,22 @@
 import collections
 import contextlib
 import copy
+import functools
+import math
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from typing import Any
 
+import attrs
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torchbay.core.messages import describe_error, short_repr, warn
 from torchbay.distributed.digests import digest
-from torchbay.errors import CheckpointError, ContractError
+from torchbay.errors import CheckpointError, ContractError, MisconfigurationException
 from torchbay.trainer.callbacks.events import Event
 from torchbay.trainer.callbacks.monitor import BuiltIn, is_from_training, monitored_value
-from torchbay.trainer.settings import Length, Recipe
+from torchbay.trainer.options import Settings
 
 #: What a scheduler changes as it goes, among the entries of its state that look like options.
 _PROGRESS = {"last_epoch", "best", "num_bad_epochs", "cooldown_counter", "_step_count", "_last_lr"}
@@ -23,10 +26,50 @@ _EPOCH = "the steps in an epoch"
 _PROBED_STEPS = (0, 1, *(round(1.5**power) for power in range(2, 40)))
 
 
+@attrs.define(slots=False)
+class Length:
+    """How many optimizer steps a fit has."""
+
+    _settings: Settings
+    _loader: Sized
+    _accumulate: int
+    #: What the script has been told, unless ``max_steps`` alone makes that true.
+    promised: int | None = None
+
+    @functools.cached_property
+    def of_epoch(self) -> int | None:
+        try:
+            return -(-len(self._loader) // self._accumulate)
+        except TypeError:  # A loader of unknown length.
+            return None
+
+    @property
+    def total(self) -> int | None:
+        """The step at which a limit ends the fit; ``None`` if that is not known."""
+        steps, settings = self.of_epoch, self._settings
+        by_epochs = math.inf if steps is None else steps and steps * settings.epoch_limit
+        total = min(settings.step_limit, by_epochs)
+        return int(total) if total < math.inf else None
+
+    def promise(self) -> int:
+        if (total := self.total) is None:
+            raise MisconfigurationException(
+                "total_steps is not known, because the training loader has no length. Pass "
+                "max_steps to the Trainer."
+            )
+        self.promised = total if self._settings.epoch_limit < math.inf else None
+        return total
+
+
 class Plateau(BuiltIn):
     """Steps ``ReduceLROnPlateau``. It is a callback, as its metric may come from another one."""
 
     def __init__(self, scheduler: ReduceLROnPlateau, monitor: str, *, validates: bool) -> None:
+        if not validates and monitor == "val/loss":
+            raise ContractError(
+                "ReduceLROnPlateau steps with monitor='val/loss', but this fit has no val_loader. "
+                "Pass one, or pass monitor='train/loss'."
+            )
         self._scheduler, self.monitor = scheduler, monitor
         self._is_by_epoch = is_from_training(monitor) or not validates
 
@@ -48,27 +91,37 @@ class Plateau(BuiltIn):
 class Schedule:
     """Create it before the optimizer's first step, and before a checkpoint is loaded."""
 
-    def __init__(self, recipe: Recipe, optimizer: Optimizer, length: Length) -> None:
-        self._optimizer, self._has_stepped = optimizer, False
-        self.scheduler = scheduler = recipe.scheduler and _checked(recipe.scheduler(optimizer))
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        factory: Callable[[Any], LRScheduler] | None,  # Any: `fit` has checked the optimizer.
+        interval: str,
+        monitor: str,
+        length: Length,
+        *,
+        validates: bool,
+    ) -> None:
+        self.optimizer, self._has_stepped = optimizer, False
+        scheduler = factory(optimizer) if factory else None
+        if factory and not isinstance(scheduler, LRScheduler):
+            raise ContractError(
+                f"The scheduler factory returned {short_repr(scheduler)}, but it must return an "
+                "LRScheduler, as in lambda optimizer: StepLR(optimizer, 100)."
+            )
+        self.scheduler = scheduler
         #: The ``total_steps`` that the factories have read, if the loader could prove it wrong.
-        self.promised = length.promised
+        self.promised, self.total = length.promised, length.total
         self.plateau = None
         if isinstance(scheduler, ReduceLROnPlateau):
-            self.plateau = Plateau(scheduler, recipe.monitor, validates=bool(recipe.validation))
-            if recipe.validation is None and recipe.monitor == "val/loss":
-                raise ContractError(
-                    "ReduceLROnPlateau steps with monitor='val/loss', but this fit has no "
-                    "val_loader. Pass one, or pass monitor='train/loss'."
-                )
+            self.plateau = Plateau(scheduler, monitor, validates=validates)
         #: When the loop has to call `advance`.
-        self.interval = recipe.scheduler_interval if scheduler and not self.plateau else None
+        self.interval = interval if scheduler and not self.plateau else None
         self._groups = [copy.deepcopy(_options_of(each)) for each in optimizer.param_groups]
         #: What the script has asked for, by name. A checkpoint holds it for comparison.
         self.options = _named(self._groups, self._state())
         self.options[_EPOCH] = length.of_epoch
         self.options["the schedule"] = scheduler and (
-            f"{type(scheduler).__name__} by {self.interval or recipe.monitor}"
+            f"{type(scheduler).__name__} by {self.interval or monitor}"
         )
         if scheduler:
             self.options["the scheduler's functions"] = digest([*_function_values(scheduler)])
@@ -86,13 +139,13 @@ class Schedule:
 
     # Any, here and below: a state holds whatever its owner put there.
     def resume(
-        self, options: Mapping[str, object] | None, state: dict[str, Any] | None, steps: int
+        self, options: Mapping[str, Any] | None, state: dict[str, Any] | None, steps: int
     ) -> None:
         """Go on from a scheduler's saved `state`, but with any option that the script has changed.
 
         The optimizer has been loaded. `options` are the saved run's, if the checkpoint has them.
         """
-        groups, scheduler = self._optimizer.param_groups, self.scheduler
+        groups, scheduler = self.optimizer.param_groups, self.scheduler
         before = options or _named([_options_of(each) for each in groups], state)
         changed = {name for name, now in self.options.items() if before.get(name, now) != now}
         if _EPOCH in changed and self.promised:
@@ -109,13 +162,20 @@ class Schedule:
                 "Changes that you make after the next save will take effect."
             )
             return
-        is_same_kind = _keys(state) == _keys(self._state())
-        if is_same_kind and (self.interval is None or not changed):
-            if scheduler and state:
-                self._load(scheduler, state, changed)
-            for at, (group, given) in enumerate(zip(groups, self._groups, strict=False)):
-                self._set_changed(group, given, at, before, changed)
+        if _keys(state) != _keys(self._state()) or (changed and self.interval):
+            self._replay(steps, changed)
             return
+        if scheduler and state:
+            self._load(scheduler, state, changed)
+        for at, (group, given) in enumerate(zip(groups, self._groups, strict=False)):
+            for name, value in given.items():
+                if (label := f"{name} of group {at}") in changed:
+                    old = before[label] if name == "lr" and self.plateau else None
+                    group[name] = value * group["lr"] / old if old else value
+
+    def _replay(self, steps: int, changed: set[str]) -> None:
+        """Run the new schedule from its start."""
+        groups = self.optimizer.param_groups
         if len(groups) != len(self._groups):
             raise CheckpointError(
                 f"The schedule has changed ({', '.join(sorted(changed))}), but the saved run added "
@@ -152,28 +212,6 @@ class Schedule:
         if self.plateau and ("mode" in kept or "the schedule" in changed):
             self.plateau.forget_scores()
 
-    def _set_changed(
-        self,
-        group: dict[str, Any],
-        given: dict[str, Any],
-        at: int,
-        before: Mapping[str, Any],
-        changed: set[str],
-    ) -> None:
-        for name, value in given.items():
-            if (label := f"{name} of group {at}") in changed:
-                is_reduced = name == "lr" and self.plateau and before[label]
-                group[name] = value * group["lr"] / before[label] if is_reduced else value
-
-
-def _checked(scheduler: object) -> LRScheduler:
-    if not isinstance(scheduler, LRScheduler):
-        raise ContractError(
-            f"The scheduler factory returned {short_repr(scheduler)}, but it must return an "
-            "LRScheduler, as in lambda optimizer: StepLR(optimizer, 100)."
-        )
-    return scheduler
-
 
 def _keys(state: Mapping[str, Any] | None) -> set[str] | None:
     """Those that tell one class of scheduler from another, in any release of torch."""
@@ -184,7 +222,7 @@ def _options_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: each for name, each in group.items() if name not in ("params", "param_names")}
 
 
-def _named(groups: list[dict[str, Any]], state: Mapping[str, Any] | None) -> dict[str, object]:
+def _named(groups: list[dict[str, Any]], state: Mapping[str, Any] | None) -> dict[str, Any]:
     found: dict[str, object] = {}
     for at, group in enumerate(groups):
         for name, value in group.items():

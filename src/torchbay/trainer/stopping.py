@@ -2,7 +2,8 @@
 
 import time
 
-from torchbay.trainer.running import ModelRun
+from torchbay.engine.worker import Worker
+from torchbay.launch.termination import DeferredTermination
 
 _QUICK_SECONDS = 1.0
 _MOST_STEPS_UNASKED = 16
@@ -11,8 +12,8 @@ _MOST_STEPS_UNASKED = 16
 class StopVote:
     """A callback's wish or a SIGTERM on any rank stops all ranks at the same step."""
 
-    def __init__(self, run: ModelRun) -> None:
-        self._worker, self._termination = run.worker, run.termination
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self.termination = worker, DeferredTermination()
         self._is_requested = False
         self._gap, self._asked_at = 1, time.monotonic()
         #: The step at which to ask about SIGTERM. A message can take as long as a small step, so
@@ -24,12 +25,12 @@ class StopVote:
 
     def passes(self, step: int) -> bool:
         """Every rank must call this at the same point."""
-        wishes = [self._is_requested, self._termination.is_requested]
+        wishes = [self._is_requested, self.termination.is_requested]
         if self._worker.world_size > 1:
             was_slow = time.monotonic() - self._asked_at > _QUICK_SECONDS
             by_rank = self._worker.all_gather((*wishes, was_slow))  # Quicker than a reduction.
             *wishes, was_slow = map(any, zip(*by_rank, strict=True))
             self._gap = 1 if was_slow else min(2 * self._gap, _MOST_STEPS_UNASKED)
             self._asked_at, self.next_step = time.monotonic(), step + self._gap
-        self._termination.is_requested |= bool(wishes[1])
+        self.termination.is_requested |= bool(wishes[1])
         return any(wishes)

@@ -1,5 +1,6 @@
 """`Trainer`: fit, evaluate and predict on any backend."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, SupportsFloat, TypeVar
@@ -9,36 +10,30 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from torchbay.core.messages import short_repr
 from torchbay.core.options import flag, positive_number
 from torchbay.core.registry import Registry
-from torchbay.engine.models import move_model
-from torchbay.engine.optimizers import OptimizerFactory
-from torchbay.engine.worker import Worker
+from torchbay.data.kinds import is_loader_function, require_loader
+from torchbay.data.weights import BatchWeight, require_batch_weight
+from torchbay.engine.models import move_model, require_module
+from torchbay.engine.optimizers import OptimizerFactory, require_factory
+from torchbay.engine.plan import Plan
 from torchbay.errors import CheckpointError, MisconfigurationException, WorkerError
+from torchbay.launch.joining import own_device
 from torchbay.protocols import Accelerator
 from torchbay.selection.grammar import DevicesArgument
 from torchbay.selection.placement import AcceleratorArgument
 from torchbay.strategies.choice import StrategyArgument
-from torchbay.trainer import preflight
+from torchbay.trainer import options
 from torchbay.trainer.callbacks.events import Callback, checked_callbacks
 from torchbay.trainer.callbacks.monitor import checked_name
 from torchbay.trainer.loop import Fit
 from torchbay.trainer.metrics import StepOutput
 from torchbay.trainer.model_state import borrowed
-from torchbay.trainer.passes import Evaluator, prepare
-from torchbay.trainer.paths import checked_path
-from torchbay.trainer.running import ModelEngine, ModelRun
-from torchbay.trainer.settings import (
-    ComputeMetrics,
-    Length,
-    Loader,
-    Pass,
-    Recipe,
-    Settings,
-    count,
-    last_checkpoint,
-    optional,
-)
+from torchbay.trainer.options import ComputeMetrics, Loader, Settings, Step, optional_count
+from torchbay.trainer.passes import Evaluator
+from torchbay.trainer.running import ModelRun, is_on_meta, run_with
+from torchbay.trainer.schedule import Length, Schedule
 
 M = TypeVar("M", bound=nn.Module)
 O = TypeVar("O", bound=Optimizer)  # noqa: E741 - it pairs with M
@@ -94,23 +89,34 @@ class Trainer:
         sharded_checkpoints: bool = False,
         val_shard: bool | None = None,
     ) -> None:
+        self._accumulate = options.count("accumulate_grad_batches", accumulate_grad_batches)
+        self._sync_batchnorm = flag("sync_batchnorm", sync_batchnorm)
+        self._val_limit = optional_count("limit_val_batches", limit_val_batches)
+        self._shard = None if shard is None else flag("shard", shard)
+        self._val_shard = shard if val_shard is None else flag("val_shard", val_shard)
+        if gradient_clip_val is not None:
+            gradient_clip_val = positive_number("gradient_clip_val", gradient_clip_val)
+        last = None
+        if checkpoint_dir is not None:
+            last = options.checked_path("checkpoint_dir", checkpoint_dir) / "last.pt"
+        steps = optional_count("max_steps", max_steps)
         self._settings = Settings(
-            max_epochs=optional(count, "max_epochs", max_epochs),
-            max_steps=optional(count, "max_steps", max_steps),
-            accumulate=count("accumulate_grad_batches", accumulate_grad_batches),
-            max_norm=optional(positive_number, "gradient_clip_val", gradient_clip_val),
-            sync_batchnorm=flag("sync_batchnorm", sync_batchnorm),
-            validate_every=optional(count, "validate_every", validate_every),
-            limit_val_batches=optional(count, "limit_val_batches", limit_val_batches),
-            shard=optional(flag, "shard", shard),
-            val_shard=shard if val_shard is None else flag("val_shard", val_shard),
-            checkpoint=optional(last_checkpoint, "checkpoint_dir", checkpoint_dir),
-            checkpoint_every=optional(count, "checkpoint_every", checkpoint_every),
+            epoch_limit=optional_count("max_epochs", max_epochs) or (math.inf if steps else 1),
+            step_limit=steps or math.inf,
+            max_norm=gradient_clip_val,
+            validate_every=optional_count("validate_every", validate_every),
+            last=last,
+            checkpoint_every=optional_count("checkpoint_every", checkpoint_every),
             sharded_checkpoints=flag("sharded_checkpoints", sharded_checkpoints),
             callbacks=checked_callbacks(callbacks),
             progress=flag("progress", progress),
         )
-        self._engine = ModelEngine(
+        if checkpoint_every and not last:
+            raise MisconfigurationException(
+                f"checkpoint_every={checkpoint_every} needs a folder to write to. "
+                "Pass checkpoint_dir too."
+            )
+        self._plan = Plan.of(
             accelerator=accelerator,
             devices=devices,
             strategy=strategy,
@@ -119,47 +125,48 @@ class Trainer:
             timeout=timeout,
             registry=registry,
         )
-        #: The run under way in this process.
+        #: The run under way in this process, and its length if it is a fit.
         self._current: ModelRun | None = None
-        #: The caller's model, of which that run may train a copy.
-        self._given: nn.Module | None = None
-        #: The training loader, if that run is a fit.
         self._length: Length | None = None
 
     @property
     def accelerator(self) -> Accelerator:
         """The backend."""
-        return self._engine.accelerator
+        return self._plan.placement.accelerator
 
     @property
     def parallel_devices(self) -> list[object]:
         """This machine's devices, as the backend gave them."""
-        return self._engine.parallel_devices
+        return list(self._plan.placement.parallel_devices)
 
     @property
     def num_devices(self) -> int:
         """How many devices this machine uses."""
-        return self._engine.num_devices
+        return len(self.parallel_devices)
 
     @property
     def device(self) -> torch.device:
         """In a run, this worker's device. Outside one, the first device of this process."""
-        return self._place.device
+        if self._current:
+            return self._current.worker.device
+        return own_device(self._plan.devices, self.local_rank)
 
     @property
     def rank(self) -> int:
         """In a run, this worker's rank. Outside one, the rank that torchrun gave it, or 0."""
-        return self._place.rank
+        place = self._current.worker if self._current else self._plan.cluster
+        return place.rank if place else 0
 
     @property
     def local_rank(self) -> int:
         """As `rank`, on this machine."""
-        return self._place.local_rank
+        place = self._current.worker if self._current else self._plan.cluster
+        return (place.local_rank or 0) if place else 0
 
     @property
     def world_size(self) -> int:
         """In a run, the number of workers. Outside one, the number of devices on all machines."""
-        return self._place.world_size
+        return self._current.worker.world_size if self._current else self._plan.world_size
 
     @property
     def total_steps(self) -> int:
@@ -214,48 +221,68 @@ class Trainer:
                 "fit was called inside a run of the same Trainer. A callback may call only "
                 "evaluate and predict."
             )
-        validation = None
-        if val_loader is not None:
-            validation = Pass(
-                loader=val_loader,
-                step=step if val_step is None else val_step,
-                batch_weight=batch_weight,
-                compute_metrics=compute_metrics,
+        settings, val_loaders = self._settings, options.by_prefix(val_loader)
+        _require_inputs(model, [train_loader, *val_loaders.values()], batch_weight)
+        options.require_functions(step=step, val_step=val_step, compute_metrics=compute_metrics)
+        options.require_functions(scheduler=scheduler, initialize=initialize)
+        require_factory(optimizer)
+        checked_name(monitor)
+        if scheduler_interval not in ("step", "epoch"):
+            raise MisconfigurationException(
+                f"scheduler_interval={short_repr(scheduler_interval)} is unknown. Pass 'step' or "
+                "'epoch'."
             )
-        elif val_step is not None or compute_metrics is not None:
-            raise preflight.without_validation("val_step" if val_step else "compute_metrics")
+        if not val_loaders and any((val_step, compute_metrics, settings.validate_every)):
+            raise MisconfigurationException(
+                "val_step, compute_metrics and validate_every are for validation, but this fit has "
+                "no val_loader. Pass one, or leave them out."
+            )
         is_path = isinstance(resume, str | os.PathLike)
-        recipe = Recipe(
-            training=Pass(
-                loader=train_loader,
-                step=step,
-                batch_weight=batch_weight,
-                compute_metrics=compute_metrics,  # Training passes over the rows meant for it.
-            ),
-            validation=validation,
-            optimizer=optimizer,
-            scheduler=scheduler,
-            scheduler_interval=scheduler_interval,
-            monitor=checked_name(monitor),
-            initialize=initialize,
-            resume=checked_path("resume", resume) if is_path else flag("resume", resume),
-        )
-        settings = self._settings
-        preflight.check_fit(settings, model, recipe, is_launching=self.num_devices > 1)
+        start = options.checked_path("resume", resume) if is_path else flag("resume", resume)
+        if settings.last:
+            options.require_writable("checkpoint_dir", settings.last.parent)
+        elif start is True:
+            raise MisconfigurationException(
+                "resume=True needs a checkpoint_dir to resume from. Pass one to the Trainer, or "
+                "pass the path of a checkpoint as resume."
+            )
+        elif is_on_meta(model):
+            raise MisconfigurationException(
+                "The model is on the meta device, so fit trains a copy of it, whose weights are "
+                "kept only in checkpoints. Pass checkpoint_dir to the Trainer."
+            )
 
         def job(run: ModelRun) -> list[dict[str, float]]:
-            loader = prepare(run.worker, recipe.training, settings.shard, settings.accumulate)
-            self._length = Length(settings, loader)
-            return Fit(run, settings, recipe, loader, self._length).run()
+            worker, judge = run.worker, step if val_step is None else val_step
+            loader = worker.prepare_loader(
+                train_loader,
+                accumulate=self._accumulate,
+                shard=self._shard,
+                batch_weight=batch_weight,
+            )
+            self._length = length = Length(settings, loader, self._accumulate)
+            evaluators = {
+                prefix: Evaluator(
+                    run,
+                    each,
+                    judge,
+                    self._val_shard,
+                    batch_weight,
+                    compute_metrics,
+                    self._val_limit,
+                )
+                for prefix, each in val_loaders.items()
+            }
+            _, built = worker.prepare(
+                run.model, optimizer, sync_batchnorm=self._sync_batchnorm, initialize=initialize
+            )
+            schedule = Schedule(
+                built, scheduler, scheduler_interval, monitor, length, validates=bool(evaluators)
+            )
+            return Fit(run, settings, loader, step, schedule, evaluators).run(start)
 
         try:
-            return self._run(
-                model,
-                job,
-                steps=[step, val_step],
-                changes=[model, *settings.callbacks],
-                defers_sigterm=settings.checkpoint is not None,
-            )
+            return self._run(model, job, [step, val_step], settings)
         except WorkerError as error:
             if not isinstance(cause := error.__cause__, CheckpointError):
                 raise
@@ -274,57 +301,68 @@ class Trainer:
 
         A callback may call this and `predict` during a fit, if it does so on every rank.
         """
-        job = Pass(
-            loader=loader, step=step, batch_weight=batch_weight, compute_metrics=compute_metrics
+        return self._run_pass(
+            Evaluator.evaluate, model, loader, step, batch_weight, compute_metrics
         )
-        return self._run_pass(model, job, Evaluator.evaluate)
 
     def predict(self, model: M, loader: Loader, *, step: Callable[[M, Any], object]) -> Any:
         """What `step` returns, on the host, concatenated in the order of the data set.
 
         Tensors are concatenated along their first dimension, even inside tuples and mappings.
         """
-        return self._run_pass(model, Pass(loader=loader, step=step), Evaluator.predict)
+        return self._run_pass(Evaluator.predict, model, loader, step)
 
-    @property
-    def _place(self) -> Worker | ModelEngine:
-        return self._current.worker if self._current else self._engine
-
-    def _run_pass(self, model: nn.Module, job: Pass, go: Callable[[Evaluator, nn.Module], R]) -> R:
-        preflight.check_evaluation(model, job)
-        shard, current = self._settings.val_shard, self._current
-        if current is None:
-            return self._run(
-                model,
-                lambda run: go(Evaluator(run, job, shard), run.worker.prepare(run.model)),
-                steps=[job.step],
+    def _run_pass(
+        self,
+        method: Callable[[Evaluator, nn.Module], R],
+        model: nn.Module,
+        loader: Loader,
+        step: Step,
+        batch_weight: BatchWeight | None = None,
+        compute_metrics: ComputeMetrics | None = None,
+    ) -> R:
+        _require_inputs(model, [loader], batch_weight)
+        options.require_functions(step=step, compute_metrics=compute_metrics)
+        if is_on_meta(model):
+            raise MisconfigurationException(
+                "The model is on the meta device, so it has no weights. Load them first."
             )
-        evaluator = Evaluator(current, job, shard)
-        if model is current.model or model is self._given:
-            return go(evaluator, current.model)
+
+        def job(run: ModelRun, prepared: nn.Module) -> R:
+            evaluator = Evaluator(run, loader, step, self._val_shard, batch_weight, compute_metrics)
+            return method(evaluator, prepared)
+
+        if (current := self._current) is None:
+            return self._run(model, lambda run: job(run, run.worker.prepare(run.model)), [step])
+        if model is current.model or model is current.given:
+            return job(current, current.model)
         # Such as an average of the weights. Preparing it might shard it for good.
         with borrowed(model):
             move_model(model, current.worker.device)
-            return go(evaluator, model)
+            return job(current, model)
 
     def _run(
         self,
         model: nn.Module,
         job: Callable[[ModelRun], R],
-        *,
         steps: Sequence[object],
-        changes: Sequence[object] = (),
-        defers_sigterm: bool = False,
+        fit: Settings | None = None,
     ) -> R:
         def in_worker(run: ModelRun) -> R:
-            self._current, self._given = run, model
+            self._current = run
             try:
-                if setup := self._engine.hooks.setup:
+                if setup := self._plan.backend.hooks.setup:
                     setup(self)
                 return job(run)
             finally:
-                self._current = self._given = self._length = None
+                self._current = self._length = None
 
-        return self._engine.run(
-            model, in_worker, changes=changes, steps=steps, defers_sigterm=defers_sigterm
-        )
+        return run_with(self._plan, model, in_worker, steps, fit)
+
+
+def _require_inputs(model: nn.Module, loaders: list[Loader], weight: BatchWeight | None) -> None:
+    require_module(model)
+    require_batch_weight(weight)
+    for each in loaders:
+        if not is_loader_function(each):
+            require_loader(each)

@@ -8,10 +8,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
-
-import attrs
 
 from torchbay.checkpoint import migrations
 from torchbay.checkpoint.storage import replacing
@@ -19,30 +16,24 @@ from torchbay.core.messages import short_repr, warn
 from torchbay.errors import MisconfigurationException
 from torchbay.trainer.callbacks.events import Event
 from torchbay.trainer.callbacks.monitor import BuiltIn, is_from_training
-from torchbay.trainer.paths import checked_path
+from torchbay.trainer.options import checked_path
 
 _Row: TypeAlias = Mapping[str, object]
 
 _LARGEST_FILE = 2**28
 #: Inside a cell, this shows a quote that has swallowed rows.
 _ROW_START = re.compile(r"\n\d+,\d+,")
-_REMEDY = "Give CSVLogger a new file, or one that it wrote earlier."
-
-
-@attrs.frozen
-class _Written:
-    """The file as this fit last left it."""
-
-    columns: Sequence[str]
-    stamp: tuple[int, int] | None
 
 
 class CSVLogger(BuiltIn):
     """Add a row to a CSV file after each epoch: its metrics, and rank 0's device stats.
 
     A validation in mid-epoch gets a row too. Rows that are already in the file are kept, but a
-    resumed fit replaces the rows that it wrote after its checkpoint. A file that an edit has made
-    unreadable is set aside, and a new one gets this fit's rows.
+    resumed fit replaces the rows that it wrote after its checkpoint. You may add notes and columns,
+    or reorder the columns. If you sort the rows, or delete those of an earlier fit, none are
+    replaced and there is a warning. A file that is no longer comma-separated UTF-8 under its
+    header, or has over 256 MiB, is renamed to ``NAME-edited-1.csv``, and a new one gets this fit's
+    rows.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -52,21 +43,25 @@ class CSVLogger(BuiltIn):
         self._before: list[tuple[int, int]] | None = None
         #: The epoch and the step that it started or resumed from.
         self._start = (0, 0)
-        self._written: _Written | None = None
+        #: The file as this fit last left it. It has no columns until the fit has written.
+        self._columns: list[str] = []
+        self._left: tuple[int, int] | None = None
         #: This fit's rows, as JSON lines, and those that could not be written yet.
         self._rows = ""
         self._unwritten: list[_Row] = []
 
     def on_fit_start(self, event: Event) -> None:
-        self._start, self._written = (event.epoch, event.step), None
-        if event.worker.is_main:
-            if event.step == 0:
-                self._rows, self._unwritten = "", []
-            # Before training, a file that is no log may be anybody's, and is refused.
-            rows = self._read() if self._first_row is None or event.step == 0 else self._read_own()
-            positions = list(filter(None, map(_position, rows)))
-            if event.step == 0 or self._first_row is None:
-                self._first_row, self._before = len(positions), positions[-1:]
+        self._start, self._columns = (event.epoch, event.step), []
+        if event.worker.is_main and (event.step == 0 or self._first_row is None):
+            try:
+                positions = list(filter(None, map(_position, self._read())))
+            except (OSError, UnicodeError, csv.Error) as error:  # It may be anybody's file.
+                raise MisconfigurationException(
+                    f"{self._path} is not a log in UTF-8: {error}. Give CSVLogger a new file, or "
+                    "one that it wrote earlier."
+                ) from error
+            self._first_row, self._before = len(positions), positions[-1:]
+            self._rows, self._unwritten = "", []
 
     def on_validation_end(self, event: Event) -> None:
         if not any(map(is_from_training, event.metrics)):  # Else it is part of the epoch's row.
@@ -74,21 +69,6 @@ class CSVLogger(BuiltIn):
 
     def on_epoch_end(self, event: Event) -> None:
         self._log(event)
-
-    def amend(self, event: Event) -> None:
-        """Add metrics to the row that was just written. The Trainer calls this."""
-        if self._unwritten:
-            self._unwritten[-1] = {**self._unwritten[-1], **event.metrics}
-        elif event.worker.is_main and self._written:
-            *earlier, last = self._rows.splitlines(keepends=True)
-            with contextlib.suppress(OSError):  # The next row reports it.
-                rows = self._read_own()
-                self._written = _Written(
-                    self._rewrite([*rows[:-1], {**rows[-1], **event.metrics}]), _stamp(self._path)
-                )
-            self._rows = "".join(
-                [*earlier, json.dumps({**json.loads(last), **event.metrics}), "\n"]
-            )
 
     # Any, in both: this is what a checkpoint holds.
     def state_dict(self) -> dict[str, Any]:
@@ -104,8 +84,7 @@ class CSVLogger(BuiltIn):
             return
         # The prefixes also keep a spreadsheet from taking a name for a formula.
         stats = {f"device/{name}": value for name, value in event.worker.device_stats().items()}
-        row = {"epoch": event.epoch, "step": event.step, **event.metrics, **stats}
-        self._unwritten.append(row)
+        self._unwritten.append({"epoch": event.epoch, "step": event.step, **event.metrics, **stats})
         try:
             self._write(self._unwritten)
         except OSError as error:  # A log must not cost the fit its checkpoint.
@@ -114,44 +93,23 @@ class CSVLogger(BuiltIn):
             self._rows += "".join(json.dumps(each, default=str) + "\n" for each in self._unwritten)
             self._unwritten = []
 
-    def _write(self, rows: Sequence[_Row]) -> None:
-        written, names = self._written, {name for row in rows for name in row}
-        if written and written.stamp == _stamp(self._path) and names <= set(written.columns):
-            columns = written.columns
+    def _write(self, new: Sequence[_Row]) -> None:
+        if self._left == self._stamp() and all(row.keys() <= set(self._columns) for row in new):
             with self._path.open("a", newline="", encoding="utf-8") as file:
-                csv.DictWriter(file, columns).writerows(rows)
+                csv.DictWriter(file, self._columns).writerows(new)
         else:
-            earlier = self._read_own()
-            columns = self._rewrite(
-                [*(earlier if written else self._kept(earlier, rows[0])), *rows]
-            )
-        self._written = _Written(columns, _stamp(self._path))
+            earlier = self._read_or_set_aside()
+            rows = [*(earlier if self._columns else self._kept(earlier, new[0])), *new]
+            text, columns = io.StringIO(), list(dict.fromkeys(itertools.chain(*rows)))
+            writer = csv.DictWriter(text, columns)
+            writer.writeheader()
+            writer.writerows(rows)
+            with replacing(self._path) as whole:
+                whole.write(text.getvalue().encode())
+            self._columns = columns
+        self._left = self._stamp()
 
-    def _read_own(self) -> list[_Row]:
-        """The rows of a file that this fit has written to, or else this fit's, in a new file."""
-        try:
-            return self._read()
-        except MisconfigurationException as error:
-            problem = str(error).removesuffix(_REMEDY).strip()
-        names = (f"{self._path.stem}-edited-{at}{self._path.suffix}" for at in itertools.count(1))
-        aside = next(each for each in map(self._path.with_name, names) if not os.path.lexists(each))
-        self._path.rename(aside)
-        rows: list[_Row] = [json.loads(line) for line in self._rows.splitlines()]
-        self._rewrite(rows)
-        self._first_row, self._before = 0, []
-        warn(f"{problem} It is now {aside.name}, and a new log has this fit's rows.")
-        return rows
-
-    def _rewrite(self, rows: Sequence[_Row]) -> list[str]:
-        text, columns = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
-        writer = csv.DictWriter(text, columns)
-        writer.writeheader()
-        writer.writerows(rows)
-        with replacing(self._path) as file:
-            file.write(text.getvalue().encode())
-        return columns
-
-    def _kept(self, rows: Sequence[_Row], new: _Row) -> list[_Row]:
+    def _kept(self, rows: list[_Row], new: _Row) -> list[_Row]:
         """The rows without those that this fit logged and a resume has since rolled back."""
         (epoch, step), first = self._start, self._first_row or 0
         logged = [(row, position) for row in rows if (position := _position(row))]
@@ -172,54 +130,47 @@ class CSVLogger(BuiltIn):
                 "another fit has added its own. All rows are kept, so the steps after "
                 f"{step} may appear twice."
             )
-        return list(rows)
+        return rows
+
+    def _read_or_set_aside(self) -> list[_Row]:
+        try:
+            return self._read()
+        except (UnicodeError, csv.Error) as error:
+            problem = f"{self._path} is no longer a log in UTF-8: {error}."
+        names = (f"{self._path.stem}-edited-{at}{self._path.suffix}" for at in itertools.count(1))
+        aside = next(each for each in map(self._path.with_name, names) if not os.path.lexists(each))
+        self._path.rename(aside)
+        self._first_row, self._before = 0, []
+        warn(f"{problem} It is now {aside.name}, and a new log has this fit's rows.")
+        return [json.loads(line) for line in self._rows.splitlines()]
 
     def _read(self) -> list[_Row]:
-        try:
-            if self._path.stat().st_size > _LARGEST_FILE:
-                raise csv.Error(f"it has over {_LARGEST_FILE} bytes")
-            with self._path.open(newline="", encoding="utf-8-sig") as file:
-                lines = [cells for cells in csv.reader(file) if "".join(cells).strip()]
-            if any(_ROW_START.search(cell) for cells in lines for cell in cells):
-                raise csv.Error("a quote is not closed")
-        except FileNotFoundError:
+        if (stamp := self._stamp()) is None:
             return []
-        except (OSError, UnicodeError, csv.Error) as error:
-            raise MisconfigurationException(
-                f"{self._path} cannot be read as a log in UTF-8 ({error}). {_REMEDY}"
-            ) from error
-        if not lines:
-            return []
-        columns = [name.strip() for name in lines[0]]
-        if not {"epoch", "step"} <= set(columns):
-            raise MisconfigurationException(
-                f"{self._path} is not a log: its header is {short_repr(','.join(lines[0]))}, but "
-                f"it must have the columns 'epoch' and 'step', separated by commas. {_REMEDY}"
+        if stamp[0] > _LARGEST_FILE:
+            raise csv.Error(f"it has over {_LARGEST_FILE} bytes")
+        with self._path.open(newline="", encoding="utf-8-sig") as file:
+            lines = [cells for cells in csv.reader(file) if "".join(cells).strip()]
+        columns = [name.strip() for name in lines[0]] if lines else []
+        if lines and not {"epoch", "step"} <= set(columns):
+            raise csv.Error(
+                f"its header is {short_repr(','.join(lines[0]))}, but it must have the columns "
+                "'epoch' and 'step', separated by commas"
             )
-        return [self._row(columns, cells, at) for at, cells in enumerate(lines[1:], start=1)]
+        rows: list[_Row] = []
+        for at, cells in enumerate(lines[1:], start=1):
+            row = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
+            if any(map(_ROW_START.search, cells)):
+                raise csv.Error(f"a quote in row {at} is not closed")
+            if len(row) < sum(map(bool, cells)):  # A rewrite would lose it.
+                raise csv.Error(f"row {at} has a cell that no column of its own holds")
+            rows.append(dict.fromkeys(columns, "") | row)
+        return rows
 
-    def _row(self, columns: Sequence[str], cells: Sequence[str], number: int) -> _Row:
-        """Refuse a row that would lose a cell when the file is rewritten."""
-        if any(cells[len(columns) :]):
-            raise MisconfigurationException(
-                f"{self._path} is not a log: row {number} has more cells than the header has "
-                f"columns. {_REMEDY}"
-            )
-        row = dict.fromkeys(columns, "")
-        for name, cell in zip(columns, cells, strict=False):
-            if cell and row[name]:
-                raise MisconfigurationException(
-                    f"{self._path} has two columns named {short_repr(name)}, and row {number} "
-                    f"has a value in both. {_REMEDY}"
-                )
-            row[name] = cell or row[name]
-        return row
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    with contextlib.suppress(FileNotFoundError):
-        return (status := path.stat()).st_size, status.st_mtime_ns
-    return None
+    def _stamp(self) -> tuple[int, int] | None:
+        with contextlib.suppress(FileNotFoundError):
+            return (status := self._path.stat()).st_size, status.st_mtime_ns
+        return None
 
 
 def _position(row: _Row) -> tuple[int, int] | None:

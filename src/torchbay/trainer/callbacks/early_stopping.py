@@ -7,14 +7,7 @@ from typing import Any, Literal
 from torchbay.checkpoint import migrations
 from torchbay.core.options import positive_number, whole_number
 from torchbay.trainer.callbacks.events import Event
-from torchbay.trainer.callbacks.monitor import (
-    MetricWatcher,
-    checked_name,
-    goal_of,
-    has_same_goal,
-    monitored_value,
-    sign_of,
-)
+from torchbay.trainer.callbacks.monitor import MetricWatcher, monitored_value
 
 
 class EarlyStopping(MetricWatcher):
@@ -32,8 +25,7 @@ class EarlyStopping(MetricWatcher):
         mode: Literal["min", "max"] = "min",
         min_delta: float = 0.0,
     ) -> None:
-        self.monitor, self._sign = checked_name(monitor), sign_of(mode)
-        self._goal = goal_of(monitor, self._sign)
+        super().__init__(monitor, mode)
         self._patience = whole_number("patience", patience)
         self._min_delta = 0.0 if min_delta == 0 else positive_number("min_delta", min_delta)
         self._best, self._waited = math.inf, 0
@@ -59,7 +51,7 @@ class EarlyStopping(MetricWatcher):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         state = migrations.monitor_state(state, self._goal)
-        if not has_same_goal("EarlyStopping", state["goal"], self._goal):
+        if not self._can_compare(state["goal"]):
             state = {"best": math.inf, "waited": 0, "judged_at": -1}
         self._best, self._waited = state["best"], int(state["waited"])
         self._checked_at = int(state["judged_at"])

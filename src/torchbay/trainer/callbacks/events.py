@@ -15,7 +15,7 @@ from torchbay.core.messages import listed, near_miss, short_repr, warn
 from torchbay.distributed.collectives import as_float
 from torchbay.engine.worker import Worker
 from torchbay.errors import ContractError
-from torchbay.trainer.paths import checked_path
+from torchbay.trainer.options import checked_path
 
 
 class ReadOnlyMetrics(dict[str, float]):

@@ -18,15 +18,8 @@ from torchbay.core.messages import describe_error
 from torchbay.core.options import whole_number
 from torchbay.errors import CheckpointError, MisconfigurationException
 from torchbay.trainer.callbacks.events import Event
-from torchbay.trainer.callbacks.monitor import (
-    MetricWatcher,
-    checked_name,
-    goal_of,
-    has_same_goal,
-    monitored_value,
-    sign_of,
-)
-from torchbay.trainer.paths import checked_path, require_writable
+from torchbay.trainer.callbacks.monitor import MetricWatcher, monitored_value
+from torchbay.trainer.options import checked_path, require_writable
 
 _FILE_NAME = re.compile(r"step-\d+(-v\d+)?\.pt")
 
@@ -44,7 +37,8 @@ class KeepCheckpoints(MetricWatcher):
 
     The metric is checked after each validation, or after each epoch if it is a ``train/…`` metric.
     NaN is never the best value. Only checkpoints that this fit wrote, before or after a resume, are
-    ever deleted.
+    ever deleted. A hidden file in the folder lists them. A fit that resumes from a path without its
+    own ``last.pt`` counts as a new one. If a name is taken, the file is ``step-N-v2.pt``.
     """
 
     def __init__(
@@ -57,8 +51,7 @@ class KeepCheckpoints(MetricWatcher):
         last: int = 0,
     ) -> None:
         self._folder = checked_path("folder", folder)
-        self.monitor, self._sign = checked_name(monitor), sign_of(mode)
-        self._goal = goal_of(monitor, self._sign)
+        super().__init__(monitor, mode)
         self._best, self._last = whole_number("best", best, 0), whole_number("last", last, 0)
         if not self._best and not self._last:
             raise MisconfigurationException(
@@ -74,8 +67,7 @@ class KeepCheckpoints(MetricWatcher):
     @property
     def best_path(self) -> Path | None:
         """The checkpoint with the best value so far, or ``None`` if there is none."""
-        ranked = self._ranked(self._kept) if self._best else []
-        return self._folder / ranked[0].name if ranked else None
+        return next((self._folder / each.name for each in self._best_of(self._kept)), None)
 
     def on_fit_start(self, event: Event) -> None:
         worker, self._checked_at = event.worker, -1
@@ -93,7 +85,7 @@ class KeepCheckpoints(MetricWatcher):
                 file.write("".join(map(_line, self._kept)).encode())
         self._remove_unwanted(event)  # The fit may have been killed before it could.
 
-    def fork(self, event: Event) -> None:
+    def fork(self) -> None:
         """Leave the earlier files to their fit. The Trainer calls this before `on_fit_start`."""
         self._is_fork = bool(self._run)
 
@@ -103,21 +95,19 @@ class KeepCheckpoints(MetricWatcher):
 
     # Any, in both: this is what a checkpoint holds.
     def state_dict(self) -> dict[str, Any]:
-        kept = [attrs.asdict(each) for each in self._ranked(self._kept)[:1]]  # For `best_path`.
+        kept = [attrs.asdict(each) for each in self._best_of(self._kept)[:1]]  # For `best_path`.
         return {"run": self._run, "parents": self._parents, "kept": kept, "goal": self._goal}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not has_same_goal("KeepCheckpoints", state["goal"], self._goal):
+        if not self._can_compare(state["goal"]):
             state = {"run": "", "kept": []}  # The earlier files stay.
         self._parents = migrations.keeper_state(state)["parents"]
         self._run, self._kept = state["run"], [_Kept(**each) for each in state["kept"]]
 
     def _check(self, event: Event) -> None:
-        worker, before = event.worker, self._kept
-        metrics = event.metrics
-        score = (
-            monitored_value("KeepCheckpoints", self.monitor, metrics) if self._best else math.nan
-        )
+        worker, before, score = event.worker, self._kept, math.nan
+        if self._best:
+            score = monitored_value("KeepCheckpoints", self.monitor, event.metrics)
         if any(each.step == event.step and repr(each.score) == repr(score) for each in before):
             return  # A resumed fit has repeated a step that is already kept.
         new = _Kept(worker.broadcast(self._free_name(event.step)), event.step, score)
@@ -130,8 +120,7 @@ class KeepCheckpoints(MetricWatcher):
         self._remove_unwanted(event)
 
     def _wanted(self, kept: list[_Kept]) -> set[_Kept]:
-        best = self._ranked(kept)[: self._best] if self._best else []
-        return {*best, *kept[::-1][: self._last]}
+        return {*self._best_of(kept), *kept[::-1][: self._last]}
 
     def _remove_unwanted(self, event: Event) -> None:
         wanted = self._wanted(self._kept)
@@ -143,9 +132,9 @@ class KeepCheckpoints(MetricWatcher):
         gone = set(event.worker.broadcast(names))
         self._kept = [each for each in self._kept if each.name not in gone]
 
-    def _ranked(self, kept: list[_Kept]) -> list[_Kept]:
+    def _best_of(self, kept: list[_Kept]) -> list[_Kept]:
         scored = (each for each in kept if not math.isnan(each.score))
-        return sorted(scored, key=lambda each: self._sign * each.score)
+        return sorted(scored, key=lambda each: self._sign * each.score)[: self._best]
 
     def _free_name(self, step: int) -> str:
         versions = itertools.chain([""], (f"-v{number}" for number in itertools.count(2)))

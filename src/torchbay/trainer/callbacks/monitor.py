@@ -11,18 +11,27 @@ from torchbay.trainer.callbacks.events import Event
 class BuiltIn:
     """One of our own callbacks. It waits for others to log its metric, and can be called twice."""
 
-    #: The metric that it decides by. A logger has none, but has a method ``amend``.
+    #: The metric that it decides by. A logger has none.
     monitor = ""
 
 
 class MetricWatcher(BuiltIn, abc.ABC):
     """Checks its metric once for each validation, or for each epoch if it is from training."""
 
-    #: The step of the latest validation in mid-epoch, which the epoch's end may repeat.
-    _checked_at = -1
+    def __init__(self, monitor: str, mode: str) -> None:
+        if mode not in ("min", "max"):
+            raise MisconfigurationException(
+                f"mode={short_repr(mode)} is unknown. Pass 'min' or 'max'."
+            )
+        #: The sign makes a lower value the better one.
+        self.monitor, self._sign = checked_name(monitor), 1 if mode == "min" else -1
+        #: A checkpoint holds this beside the scores.
+        self._goal = f"the {'lowest' if mode == 'min' else 'highest'} {monitor}"
+        #: The step of the latest validation in mid-epoch, which the epoch's end may repeat.
+        self._checked_at = -1
 
     def on_validation_end(self, event: Event) -> None:
-        if is_due_in_mid_epoch(self.monitor, event.metrics):
+        if not any(map(is_from_training, [self.monitor, *event.metrics])):  # It is in mid-epoch.
             self._checked_at = event.step
             self._check(event)
 
@@ -33,6 +42,15 @@ class MetricWatcher(BuiltIn, abc.ABC):
     @abc.abstractmethod
     def _check(self, event: Event) -> None: ...
 
+    def _can_compare(self, goal: object) -> bool:
+        """Whether a checkpoint's scores can be compared with this fit's. It warns if not."""
+        if goal != self._goal:
+            warn(
+                f"{type(self).__name__} tracked {goal} when the checkpoint was saved, but now "
+                f"tracks {self._goal}. It starts again without the earlier scores."
+            )
+        return goal == self._goal
+
 
 def checked_name(monitor: object) -> str:
     if not isinstance(monitor, str):
@@ -42,36 +60,9 @@ def checked_name(monitor: object) -> str:
     return monitor
 
 
-def sign_of(mode: object) -> int:
-    """The factor that makes a lower value the better one."""
-    if not isinstance(mode, str) or mode not in ("min", "max"):
-        raise MisconfigurationException(f"mode={short_repr(mode)} is unknown. Pass 'min' or 'max'.")
-    return 1 if mode == "min" else -1
-
-
-def goal_of(monitor: str, sign: int) -> str:
-    """The metric and the mode, in words. A checkpoint holds it beside the scores."""
-    return f"the {'lowest' if sign > 0 else 'highest'} {monitor}"
-
-
-def has_same_goal(owner: str, saved: object, goal: str) -> bool:
-    """Whether a checkpoint's scores can be compared with this fit's. It warns if not."""
-    if saved != goal:
-        warn(
-            f"{owner} tracked {saved} when the checkpoint was saved, but now tracks {goal}. It "
-            "starts again without the earlier scores."
-        )
-    return saved == goal
-
-
 def is_from_training(name: str) -> bool:
     """Such a mean is only known at the end of an epoch."""
     return name.startswith("train/")
-
-
-def is_due_in_mid_epoch(monitor: str, metrics: Mapping[str, float]) -> bool:
-    """Whether a validation's metrics are to be checked now, and not at the end of the epoch."""
-    return not is_from_training(monitor) and not any(map(is_from_training, metrics))
 
 
 def monitored_value(owner: str, monitor: str, metrics: Mapping[str, float]) -> float:

@@ -14,7 +14,7 @@ from torchbay.errors import MisconfigurationException
 from torchbay.trainer.callbacks.events import Event
 from torchbay.trainer.callbacks.monitor import BuiltIn, is_from_training
 from torchbay.trainer.metrics import StepMetrics
-from torchbay.trainer.paths import checked_path, require_writable
+from torchbay.trainer.options import checked_path, require_writable
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard.writer import SummaryWriter
@@ -59,18 +59,10 @@ class TensorBoardLogger(BuiltIn):
 
     def on_epoch_end(self, event: Event) -> None:
         if self._writer is not None:
-            means = {f"epoch/{k}": v for k, v in event.metrics.items() if is_from_training(k)}
-            means |= {
-                k: v
-                for k, v in event.metrics.items()
-                if k not in self._validated and not is_from_training(k)
-            }
+            new = {k: v for k, v in event.metrics.items() if k not in self._validated}
+            means = {f"epoch/{k}" if is_from_training(k) else k: v for k, v in new.items()}
             stats = {f"device/{k}": v for k, v in event.worker.device_stats().items()}
             self._write(means | stats, event)
-
-    def amend(self, event: Event) -> None:
-        """Add metrics to those that were just written. The Trainer calls this."""
-        self._write(event.metrics, event)
 
     def on_fit_end(self, event: Event) -> None:
         writer, self._writer = self._writer, None
