@@ -46,14 +46,16 @@ class Trainer:
     :param max_epochs: A fit ends at the first limit that it reaches. With no limit, it runs one
         epoch.
     :param max_steps: Counts optimizer steps, across resumes.
-    :param accumulate_grad_batches: The number of batches in each optimizer step.
+    :param accumulate_grad_batches: The number of batches in each optimizer step. It gives the
+        gradient of one batch that many times as large, except with dropout or batch statistics.
+        Those that are left at the end of an epoch make a step too.
     :param gradient_clip_val: The maximum total norm of the gradients.
     :param sync_batchnorm: Whether batch statistics span all ranks.
     :param checkpoint_dir: Where ``last.pt`` is written: after each epoch, at a limit, on SIGTERM.
     :param checkpoint_every: Also write it every n optimizer steps.
     :param callbacks: Objects with any of the methods of `OnFitStart`, `OnStepEnd`,
         `OnValidationEnd`, `OnEpochEnd` and `OnFitEnd`.
-    :param progress: Whether to show a bar, in a terminal or a notebook.
+    :param progress: Whether to show a bar on standard error, in a terminal or a notebook.
     :param validate_every: Also validate every n optimizer steps.
     :param limit_val_batches: The maximum number of batches per device in a fit's validation.
     :param shard: ``True`` splits every loader among the ranks, and ``False`` means that each rank
@@ -206,7 +208,7 @@ class Trainer:
         :param optimizer: A factory that takes the `Parameters`.
         :param scheduler: A factory that takes the optimizer. It may read `total_steps`.
         :param resume: A checkpoint to resume from. ``True`` means ``last.pt``, if there is one.
-        :param val_step: Takes the place of `step` in validation.
+        :param val_step: Takes the place of `step` in validation. It need not return a loss.
         :param batch_weight: Returns the number of items that a batch's loss averages over, such as
             tokens, to use instead of its number of samples. It gets the batch on the host.
         :param compute_metrics: Gets the per-sample tensors that the validation step returned,
