@@ -24,7 +24,6 @@ from tests.checkpoint.helpers import (
 from tests.support.training import Tied, adam, net, seeded
 from torchbay import CheckpointError
 from torchbay.checkpoint import shard_writer, storage
-from torchbay.checkpoint.checkpointer import require_loadable
 from torchbay.checkpoint.manifest import decode, encode, read_manifest, write_manifest
 
 
@@ -145,13 +144,10 @@ def test_a_moved_and_reformatted_folder_with_stray_files_opens(path):
 
 
 @both_formats
-def test_the_early_check_needs_no_tensor(tmp_path, sharded):
+def test_a_tensor_that_was_overwritten_is_refused(tmp_path, sharded):
     path = save(tmp_path / "a", sharded, model=filled(1))
     file = shards_of(path)[0] if sharded else path
     file.write_bytes(file.read_bytes().replace(torch.ones(8).numpy().tobytes(), bytes(32)))
-    require_loadable(path, {"model": net().to("meta")})
-    with pytest.raises(CheckpointError, match="the checkpoint lacks weight"):
-        require_loadable(path, {"model": nn.Linear(1, 1)})
     assert_refused(path, "checksum|CRC", net())
 
 

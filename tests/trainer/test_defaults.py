@@ -52,7 +52,7 @@ def distilled(*layers, detach):
     return model, lambda: Trainer(accelerator="cpu").fit(model, batches, step=step, optimizer=sgd)
 
 
-@pytest.mark.parametrize("layer", [nn.BatchNorm1d(4), nn.Dropout(), nn.Tanh()])
+@pytest.mark.parametrize("layer", [nn.BatchNorm1d(4), nn.Dropout()])
 def test_a_teacher_that_is_not_frozen_is_refused_with_nothing_changed(layer):
     model, run = distilled(layer, detach=True)
     before = {name: each.clone() for name, each in model.state_dict().items()}
@@ -61,10 +61,11 @@ def test_a_teacher_that_is_not_frozen_is_refused_with_nothing_changed(layer):
     assert_same(model.state_dict(), before)
 
 
-def test_a_backbone_that_was_in_eval_mode_trains():
+def test_a_backbone_trains_and_a_teacher_without_modes_is_let_be():
     model, run = distilled(nn.BatchNorm1d(4), detach=False)
     run()
     assert model["other"][1].num_batches_tracked == 2
+    assert len(distilled(detach=True)[1]()) == 1
 
 
 def tokens(*rows):

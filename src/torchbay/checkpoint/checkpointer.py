@@ -214,12 +214,6 @@ class _Load:
             yield f"{key!r}: the checkpoint has a {type(saved).__name__}, not a state dict"
 
 
-def require_loadable(path: Path, objects: Mapping[str, object]) -> None:
-    """Raise what `load` would, as far as that shows without reading a tensor."""
-    with contextlib.ExitStack() as held:
-        _Load(path, _open(path, held, verify=False), objects, {})
-
-
 def peek(path: Path, key: str) -> Any:
     """One entry, whose tensors must not be used; ``None`` if it cannot be had."""
     with contextlib.suppress(CheckpointError), contextlib.ExitStack() as held:

@@ -64,16 +64,7 @@ class Engine:
         timeout: float = 1800,
         registry: Registry[Accelerator] | None = None,
     ) -> None:
-        precision = precision_name(precision)
-        timeout = positive_number("timeout", timeout, most=_LONGEST_TIMEOUT)
-        seed = whole_number("seed", seed, least=0, most=2**64 - 1)
-        cluster = detect_cluster()
-        placement = place_in(cluster, accelerator, devices, registry)
-        backend = Backend(placement.name, placement.accelerator)
-        size = cluster.size if cluster else len(placement.parallel_devices)
-        chosen = choose_strategy(strategy, backend, size).strategy
-        require_claim(backend, precision)
-        self._plan = Plan(placement, backend, chosen, precision, seed, timeout, cluster)
+        self._plan = make_plan(accelerator, devices, strategy, precision, seed, timeout, registry)
 
     @property
     def accelerator(self) -> Accelerator:
@@ -106,6 +97,27 @@ class Engine:
                 "Pass the function itself, and its other arguments after it."
             )
         return run(self._plan, lambda worker: function(worker, *args, **kwargs))
+
+
+def make_plan(
+    accelerator: AcceleratorArgument,
+    devices: DevicesArgument,
+    strategy: StrategyArgument,
+    precision: str | int,
+    seed: int,
+    timeout: float,
+    registry: Registry[Accelerator] | None,
+) -> Plan:
+    precision = precision_name(precision)
+    timeout = positive_number("timeout", timeout, most=_LONGEST_TIMEOUT)
+    seed = whole_number("seed", seed, least=0, most=2**64 - 1)
+    cluster = detect_cluster()
+    placement = place_in(cluster, accelerator, devices, registry)
+    backend = Backend(placement.name, placement.accelerator)
+    size = cluster.size if cluster else len(placement.parallel_devices)
+    chosen = choose_strategy(strategy, backend, size).strategy
+    require_claim(backend, precision)
+    return Plan(placement, backend, chosen, precision, seed, timeout, cluster)
 
 
 def run(plan: Plan, job: Callable[[Worker], R]) -> list[R]:

@@ -4,6 +4,7 @@ Modes change only through ``train()``, which a layer may override, as LoRA does 
 """
 
 import contextlib
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor, nn
@@ -65,9 +66,8 @@ class TrainMode:
                     if layer.training:
                         self._called.add(name)
 
-                for layer in part.modules():
-                    if not isinstance(layer, ScriptModule):  # It takes no hooks.
-                        hooks.enter_context(layer.register_forward_pre_hook(note))
+                for layer in filter(_depends_on_mode, part.modules()):
+                    hooks.enter_context(layer.register_forward_pre_hook(note))
             elif part.training and not is_resumed:
                 part.eval()
 
@@ -110,3 +110,11 @@ class TrainMode:
             if not any("Norm" in kind.__name__ for kind in type(layer).__mro__)
             for each in layer.parameters(recurse=False)
         )
+
+
+def _depends_on_mode(layer: nn.Module) -> bool:
+    """Whether its code reads ``training``. A scripted layer takes no hooks."""
+    kinds = [each for each in type(layer).__mro__ if each is not nn.Module]
+    methods = (inspect.unwrap(m) for k in kinds for m in vars(k).values() if inspect.isfunction(m))
+    names = (getattr(getattr(each, "__code__", None), "co_names", ()) for each in methods)
+    return not isinstance(layer, ScriptModule) and any("training" in each for each in names)

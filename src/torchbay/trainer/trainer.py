@@ -15,9 +15,9 @@ from torchbay.core.options import flag, positive_number
 from torchbay.core.registry import Registry
 from torchbay.data.kinds import is_loader_function, require_loader
 from torchbay.data.weights import BatchWeight, require_batch_weight
+from torchbay.engine.engine import make_plan
 from torchbay.engine.models import move_model, require_module
 from torchbay.engine.optimizers import OptimizerFactory, require_factory
-from torchbay.engine.plan import Plan
 from torchbay.errors import CheckpointError, MisconfigurationException, WorkerError
 from torchbay.launch.joining import own_device
 from torchbay.protocols import Accelerator
@@ -118,15 +118,7 @@ class Trainer:
                 f"checkpoint_every={checkpoint_every} needs a folder to write to. "
                 "Pass checkpoint_dir too."
             )
-        self._plan = Plan.of(
-            accelerator=accelerator,
-            devices=devices,
-            strategy=strategy,
-            precision=precision,
-            seed=seed,
-            timeout=timeout,
-            registry=registry,
-        )
+        self._plan = make_plan(accelerator, devices, strategy, precision, seed, timeout, registry)
         #: The run under way in this process, and its length if it is a fit.
         self._current: ModelRun | None = None
         self._length: Length | None = None
