@@ -77,12 +77,13 @@ class Pool:
         self.close()
 
     def send(self, task: Task, run: Run | None = None, *, is_bare: bool = False) -> None:
-        """With `is_bare`, the workers get none of the script's patches."""
-        is_first = not (self._workers or is_bare)
-        if not self._workers:  # They import torch while the task is packed.
+        """With `is_bare`, the workers get none of the script's patches and switches."""
+        if is_first := not self._workers:  # They import torch while the task is packed.
             for rank, environment in self._environments.items():
                 self._workers.append(_Worker(rank, environment, self.folder, self._arena.fileno()))
-        message, self.answers = pack_task(task, run, self._arena, is_first=is_first)
+        message, self.answers = pack_task(
+            task, run, self._arena, is_first=is_first, is_bare=is_bare
+        )
         self._awaits_tasks = run is None
         for worker in self._workers:
             worker.result = None

@@ -41,16 +41,17 @@ class Message:
 
 
 def pack_task(
-    task: Task, run: Run | None, arena: BinaryIO, *, is_first: bool
+    task: Task, run: Run | None, arena: BinaryIO, *, is_first: bool, is_bare: bool
 ) -> tuple[Message, Answers]:
     what = "The run's backend, function or data" if run else "The function"
     provider = provider_of(run[0].devices[0].type if run else vendor_kind() or "cpu")
     sources, packer = own_sources(), pickling.Packer(what, arena)
     # A worker that serves calls makes its own imports, and with them their patches.
-    patches, values = Patches.find(sources if run else ()) if is_first else (Patches(), {})
+    is_patched = is_first and not is_bare
+    patches, values = Patches.find(sources if run else ()) if is_patched else (Patches(), {})
     packed_run = run and pickling.pack(what, (run[0].backend, run[1]), arena)
     packer.add(task)
-    packer.add((read_switches(), values))
+    packer.add(({} if is_bare else read_switches(), values))
     packer.add(shared := shared_with(packer, sources))
     output, payload = OutputSetup.current(), packer.finish()
     message = Message(sys.argv, provider, sources, output, patches, packed_run, payload)
