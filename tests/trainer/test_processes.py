@@ -58,6 +58,22 @@ def test_an_evaluation_counts_each_sample_once_and_names_what_the_ranks_disagree
     assert len(seen) == len(calls) == 2
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_step_with_a_collective_is_refused_if_a_rank_has_no_batch(strategy):
+    workers = []
+
+    def batches(worker):
+        workers.append(worker)
+        return DataLoader(torch.ones(1, 1))
+
+    def step(model, batch):
+        return workers[0].all_gather(model(batch))[0]
+
+    trainer = Trainer(accelerator="cpu", devices=2, strategy=strategy, timeout=20)
+    with pytest.raises(WorkerError, match="fewer batches than ranks"):
+        trainer.predict(torch.nn.Linear(1, 1), batches, step=step)
+
+
 class Writer:
     def __init__(self):
         self.lock, self.steps = threading.Lock(), []

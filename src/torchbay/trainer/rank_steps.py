@@ -8,8 +8,11 @@ from torch import nn
 
 from torchbay.data.sharding import Share
 from torchbay.distributed.collectives import CommonRefusal
+from torchbay.distributed.groups import running_alone
 from torchbay.engine.worker import Worker
 from torchbay.trainer.options import Step
+
+_LONE_STEP = "With fewer batches than ranks, the step function"
 
 
 class _ForwardsDone(BaseException):
@@ -37,6 +40,8 @@ class RankSteps:
                 contexts.enter_context(self._forwards_only(model, is_filler=not each.samples))
             elif not (each.samples or self._is_collective):
                 return None
+            elif self._is_collective is None and has_fillers:  # They had to guess, and skip it.
+                contexts.enter_context(running_alone(_LONE_STEP))
             elif self._is_collective is None:
                 contexts.enter_context(self._watching(model))
             with self._worker.autocast():
@@ -62,10 +67,11 @@ class RankSteps:
     @contextlib.contextmanager
     def _forwards_only(self, model: nn.Module, *, is_filler: bool) -> Iterator[None]:
         """After each forward pass, a filler's rank hears whether the others run one more."""
-        gather, calls = self._worker.all_gather, 0
+        gather, calls, alone = self._worker.all_gather, 0, contextlib.ExitStack()
 
         def before(*_: object) -> None:
             nonlocal calls
+            alone.close()
             if calls and not is_filler:
                 gather(True)
             calls += 1
@@ -73,13 +79,16 @@ class RankSteps:
         def after(*_: object) -> None:
             if is_filler and not any(gather(False)):
                 raise _ForwardsDone
+            if self._is_collective is None:  # A call of the step's would pair up with that one.
+                alone.enter_context(running_alone(_LONE_STEP))
 
         with (
             contextlib.suppress(_ForwardsDone),
             model.register_forward_pre_hook(before, prepend=True),
             model.register_forward_hook(after),
         ):
-            yield
+            with alone:
+                yield
             if calls:
                 gather(False)
 
