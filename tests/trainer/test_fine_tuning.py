@@ -1,5 +1,6 @@
 """Parameters by name, the number of steps, logged metrics and several validation loaders."""
 
+import contextlib
 import csv
 import json
 import operator
@@ -121,6 +122,44 @@ def test_a_steps_metric_reaches_later_callbacks_and_the_history_as_a_mean():
     ]
     (row,) = fit(net(), loader(8, 4), callbacks=callbacks)[1]
     assert (seen, row["train/at"]) == ([1, 2], 1.5)
+
+
+@pytest.mark.parametrize(
+    ("hook", "name"), [("step_end", "train/at"), ("validation_end", "a"), ("epoch_end", "a")]
+)
+def test_a_call_that_is_made_up_on_a_resume_can_log(tmp_path, hook, name):
+    def run(**options):
+        seen = []
+        callbacks = [
+            on(**{hook: lambda event: event.save_checkpoint(tmp_path / f"{event.step}.pt")}),
+            on(**{hook: lambda event: event.log({name: event.step})}),
+            on(**{hook: lambda event: seen.append(event.metrics[name])}),
+        ]
+        options |= {"max_epochs": 2, "callbacks": callbacks}
+        return fit(net(), loader(8, 4), loader(4, 4), **options)[1], seen[-2:]
+
+    assert run() == run(resume=tmp_path / "2.pt")
+
+
+@pytest.mark.parametrize(
+    ("hook", "every", "steps"),
+    [("epoch_end", None, "24"), ("validation_end", None, "24"), ("validation_end", 3, "23")],
+)
+def test_the_log_has_the_row_at_which_a_callback_raised(tmp_path, hook, every, steps):
+    def prune(event):
+        if event.step > 2:
+            raise LookupError
+
+    def logged(*others):
+        options = {"checkpoint_dir": tmp_path, "resume": True, "validate_every": every}
+        callbacks = [CSVLogger(tmp_path / "log.csv"), *others]
+        with pytest.raises(LookupError) if others else contextlib.nullcontext():
+            fit(net(), loader(8, 4), loader(4, 4), max_epochs=3, callbacks=callbacks, **options)
+        with (tmp_path / "log.csv").open() as file:
+            return "".join(row["step"] for row in csv.DictReader(file))
+
+    assert logged(on(**{hook: prune})) == steps
+    assert logged() == ("23466" if every else "246")
 
 
 @pytest.mark.parametrize(

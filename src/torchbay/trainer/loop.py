@@ -130,8 +130,8 @@ class Fit:
                 if is_heard:
                     means = StepMetrics([*window, (metrics, each.size)])
                     rate = optimizer.param_groups[0].get("lr")  # The scheduler is about to set it.
-                    means.add("train/lr", rate.clone() if isinstance(rate, torch.Tensor) else rate)
-                    means.add("train/grad_norm", None if norm is None else full_tensor(norm))
+                    means.setdefault("train/lr", rate.clone() if torch.is_tensor(rate) else rate)
+                    means.setdefault("train/grad_norm", None if norm is None else full_tensor(norm))
                 if is_scheduled:
                     self._schedule.advance()
                 state.step += 1
@@ -210,7 +210,10 @@ class Fit:
 
     def _end(self, *, has_failed: bool) -> None:
         self._has_failed = has_failed
-        self._callbacks.end(self._moment([{}, *self._state.history[-1:], *self._cut_rows][-1]))
+        try:
+            self._callbacks.finish_logs()
+        finally:
+            self._callbacks.end(self._moment([{}, *self._state.history[-1:], *self._cut_rows][-1]))
 
     def _validate_if_due(self) -> bool:
         every, state = self._settings.validate_every, self._state
@@ -264,8 +267,9 @@ class Fit:
         def log(new: dict[str, float]) -> None:
             for name, value in new.items():
                 is_training = is_from_training(name)
-                if isinstance(metrics, StepMetrics) and is_training and name not in metrics:
-                    metrics.add(name, value)
+                if hook == "on_step_end" and is_training and name not in metrics:
+                    assert isinstance(metrics, StepMetrics | dict)  # A checkpoint holds a dict.
+                    metrics.setdefault(name, value)
                     state.means.add({name.removeprefix("train/"): value}, 1)
                 elif hook == "on_epoch_end" or (hook == "on_validation_end" and not is_training):
                     logged[name] = value
@@ -295,7 +299,7 @@ class Fit:
 
     def _publish(self, logged: dict[str, float], hook: str, moment: Moment) -> None:
         """Every rank gets the same values, so that all take the same decisions."""
-        if hook not in ("on_validation_end", "on_epoch_end"):
+        if hook not in ("on_validation_end", "on_epoch_end") or self._has_failed:
             return
         state, by_rank = self._state, self._worker.all_gather(dict(logged))
         for name in dict.fromkeys(name for each in by_rank for name in each):

@@ -93,7 +93,7 @@ class StepMetrics(Mapping[str, float]):
     def __len__(self) -> int:
         return len(self._terms)
 
-    def add(self, name: str, value: object) -> None:
+    def setdefault(self, name: str, value: object) -> None:
         """A figure of the step as a whole, unless the step function has one of that name."""
         if value is not None:
             self._terms.setdefault(name, [(value, 1)])

@@ -49,6 +49,7 @@ class Dispatcher:
         self._stateful = {key: each for key, each in keyed if isinstance(each, Stateful)}
         #: Each call's hook, key and moment. The one that is running is the first.
         self._calls: collections.deque[tuple[str, str, Moment]] = collections.deque()
+        self._has_started = False
         self._first_states: dict[str, str | None] = {}
         for key, stateful in self._stateful.items() if ranks.rank else ():
             with contextlib.suppress(AttributeError):  # It sets its state up in on_fit_start.
@@ -62,6 +63,7 @@ class Dispatcher:
         hook = "on_fit_start"
         self._calls.extendleft((hook, key, moment) for key in reversed(self._keys[hook]))
         self.call([], moment)
+        self._has_started = True
 
     def call(self, hooks: Sequence[str], moment: Moment, *, without: object = None) -> None:
         """Call each of the hooks in turn, on every callback that has it.
@@ -79,6 +81,14 @@ class Dispatcher:
             hook, key, moment = self._calls[0]
             self._tell(self._callbacks[key], hook, moment)
             self._calls.popleft()
+
+    def finish_logs(self) -> None:
+        """If a callback has raised, as to prune a trial, the loggers still get that row."""
+        for hook, key, moment in list(self._calls)[1:] if self._has_started else ():
+            each = self._callbacks[key]
+            # A step's means would need a collective call.
+            if isinstance(each, BuiltIn) and not each.monitor and hook != "on_step_end":
+                self._tell(each, hook, moment)
 
     def end(self, moment: Moment, first: int = 0) -> None:
         """Call every ``on_fit_end``, even if one of them raises."""
