@@ -48,3 +48,19 @@ def test_a_narrow_batch_keeps_its_type_and_gets_float32_statistics():
     found, wanted = (observed(is_synced=each, dtype=torch.bfloat16) for each in (True, False))
     torch.testing.assert_close(found[:2], wanted[:2])
     torch.testing.assert_close(found[2], wanted[2], rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_large_narrow_batch_is_rounded_once_in_the_backward_pass(dtype):
+    """A shift changes nothing, so the gradients add up to 0, through a very small term in each."""
+    torch.manual_seed(0)
+    layer, batch = nn.BatchNorm1d(8), torch.randn(200_000, 8).to(dtype).requires_grad_()
+    nn.init.uniform_(layer.weight, 0.5, 1.5)
+    kept = []
+    with contextlib.ExitStack() as cleanups:
+        SyncedBatchNorm(SingleProcessGroup(), Fillers(), cleanups).add(layer)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+            result = layer(batch)
+    assert {each.data_ptr() for each in kept if each.shape == batch.shape} == {batch.data_ptr()}
+    result.backward(torch.randn_like(result))
+    assert batch.grad.double().sum(0).abs().max() < 2 * len(batch) ** 0.5 * torch.finfo(dtype).eps

@@ -65,7 +65,9 @@ class SyncedBatchNorm(TorchFunctionMode):
     def _batch_norm(
         self, batch: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **given: Any
     ) -> Any:
-        mean, variance, count = self._statistics(batch)
+        # The two parts of its gradient meet in this copy. In 16 bits the smaller would be lost.
+        wide = batch.to(torch.promote_types(batch.dtype, torch.float32))
+        mean, variance, count = self._statistics(wide, batch)
         if running_mean is not None and running_var is not None:
             with torch.no_grad():
                 unbiased = variance * count / (count - 1).clamp(min=1)
@@ -75,14 +77,15 @@ class SyncedBatchNorm(TorchFunctionMode):
         scale = torch.rsqrt(variance + given["eps"])
         scale = scale if given["weight"] is None else scale * given["weight"]
         shift = torch.zeros_like(mean) if given["bias"] is None else given["bias"]
-        return _Normalize.apply(batch, mean, scale, shift)  # type: ignore[no-untyped-call]
+        return _Normalize.apply(wide, batch, mean, scale, shift)  # type: ignore[no-untyped-call]
 
-    def _statistics(self, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _statistics(self, wide: Tensor, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, variance and number of all ranks' values. A filler's count for nothing."""
         group, layer, is_filler = self._group, self._active[-1], self._fillers.is_in_use()
-        counted = batch[:0] if is_filler else batch  # It stays in the graph, as on the other ranks.
-        own = _Moments.apply(counted)  # type: ignore[no-untyped-call]
-        notes = [own[0].new_full((1,), each) for each in (_count(counted), layer)]
+        if is_filler:  # It stays in the graph, as on the other ranks.
+            wide, batch = wide[:0], batch[:0]
+        own = _Moments.apply(wide, batch)  # type: ignore[no-untyped-call]
+        notes = [own[0].new_full((1,), each) for each in (_count(batch), layer)]
         padding = 0, 0, group.rank, group.size - 1 - group.rank
         table = sum_over_ranks(nn.functional.pad(torch.cat([*own, *notes])[None], padding), group)
         if is_filler:  # Its gradients may be NaN, so they are masked and not multiplied by 0.
@@ -106,36 +109,38 @@ class SyncedBatchNorm(TorchFunctionMode):
             )
 
 
-# Autograd would keep float32 copies of the batch for these two. Their own backward passes are
-# differentiable, as a gradient penalty needs.
+# Autograd would keep float32 copies for these two, which keep `batch` in the place of `wide`. Their
+# own backward passes are differentiable, as a gradient penalty needs.
 class _Moments(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, batch: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, wide: Tensor, batch: Tensor) -> tuple[Tensor, Tensor]:
         ctx.count = max(_count(batch), 1)
-        mean = _summed(batch) / ctx.count
+        mean = _summed(wide) / ctx.count
         ctx.save_for_backward(batch, mean)
         # A second pass, because a sum of raw squares loses the variance of a large mean.
-        return mean, _summed((batch - _spread(mean, batch)).square_()) / ctx.count
+        return mean, _summed((wide - _spread(mean, batch)).square_()) / ctx.count
 
     @staticmethod
-    def backward(ctx: Any, of_mean: Tensor, of_variance: Tensor) -> Tensor:
+    def backward(ctx: Any, of_mean: Tensor, of_variance: Tensor) -> tuple[Tensor, None]:
         batch, mean = ctx.saved_tensors
         slope, centred = _spread(2 * of_variance / ctx.count, batch), batch - _spread(mean, batch)
-        return torch.addcmul(_spread(of_mean / ctx.count, batch), slope, centred)
+        return torch.addcmul(_spread(of_mean / ctx.count, batch), slope, centred), None
 
 
 class _Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, batch: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, wide: Tensor, batch: Tensor, mean: Tensor, scale: Tensor, shift: Tensor
+    ) -> Tensor:
         ctx.save_for_backward(batch, mean, scale)
-        centred = batch - _spread(mean, batch)
+        centred = wide - _spread(mean, batch)
         return centred.mul_(_spread(scale, batch)).add_(_spread(shift, batch)).to(batch.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         batch, mean, scale = ctx.saved_tensors
         of_shift, of_scale = _summed(gradient), _summed(gradient * (batch - _spread(mean, batch)))
-        return gradient * _spread(scale, batch), -of_shift * scale, of_scale, of_shift
+        return gradient * _spread(scale, batch), None, -of_shift * scale, of_scale, of_shift
 
 
 def _count(batch: Tensor) -> int:

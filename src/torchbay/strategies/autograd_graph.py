@@ -10,7 +10,6 @@ from torch.autograd.graph import Node
 
 # torch's own Python functions, which start no backward pass of their own.
 _PLAIN_FUNCTIONS = {"CompiledFunctionBackward", "BackwardHookFunctionBackward"}
-_COLLECTIVES = {"_SumOverRanksBackward", "_NormalizeBackward"}
 
 
 def reachable_leaves(loss: Tensor) -> set[int] | None:
@@ -33,7 +32,7 @@ def reachable_leaves(loss: Tensor) -> set[int] | None:
 def has_collective(loss: Tensor) -> bool:
     """Whether the graph holds one of ours: `all_gather`, or synced batch norm."""
     nodes = _nodes(loss.grad_fn) if loss.grad_fn else []
-    return any(type(each).__name__ in _COLLECTIVES for each in nodes)
+    return any(type(each).__name__ == "_SumOverRanksBackward" for each in nodes)
 
 
 def _nodes(root: Node) -> list[Node]:
