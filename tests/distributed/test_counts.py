@@ -62,6 +62,16 @@ def test_one_machine_needs_the_group_only_to_connect(size):
     assert on_ranks(size, gather_often) == [2] * size
 
 
+@pytest.mark.parametrize("long_ranks", [{1}, {0, 1, 2}])
+def test_more_counts_than_a_socket_holds(long_ranks):
+    expected = [[rank] * (300_000 if rank in long_ranks else 1) for rank in range(3)]
+
+    def job(counts, own):
+        return counts.gather(expected[own.rank]) == expected, counts.gather(1.0)
+
+    assert on_ranks(3, job) == [(True, [1.0] * 3)] * 3
+
+
 def test_several_machines_use_the_group():
     assert on_ranks(3, gather_often, Remote) == [53] * 3
 

@@ -15,11 +15,12 @@ from typing import TypeVar
 from torchbay.distributed.collectives import Collectives
 from torchbay.distributed.groups import require_every_rank
 
-#: Short enough to fit a socket's buffer, so that every rank can send before it receives.
 C = TypeVar("C", float, list[int])
 
 # Each rank has a connection to every other.
 _MOST_RANKS = 16
+# Every rank sends before it receives, so a message must fit a socket's buffer: 8 KiB on macOS.
+_LONGEST_MESSAGE = 2048
 
 
 class Counts:
@@ -39,6 +40,8 @@ class Counts:
         if not self._incoming:
             return self._ranks.all_gather(own)
         message = pickle.dumps((self._ranks.rank, own))
+        if is_long := len(message) > _LONGEST_MESSAGE:
+            message = pickle.dumps((self._ranks.rank, None))
         gathered = [own] * self._ranks.world_size
         try:
             for each in self._outgoing:
@@ -51,7 +54,7 @@ class Counts:
             ) from None
         except (EOFError, ConnectionError):
             raise ConnectionError("Another rank has left while this one reads a loader.") from None
-        return gathered
+        return self._ranks.all_gather(own) if is_long or None in gathered else gathered
 
     def _connect(self) -> None:
         """Connect all ranks or none. Other machines and other users cannot reach the folder."""
