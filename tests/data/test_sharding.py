@@ -358,6 +358,14 @@ def test_comparing_does_not_advance_a_sampler():
     assert flat(once) == list(range(8))
 
 
+def test_one_rank_may_look_at_a_batch_alone():
+    def job(prepare, rank):
+        loader = prepare(DataLoader(range(8), 2))
+        return None if rank else next(iter(loader)).tolist()
+
+    assert on_ranks(2, job) == [[0, 1], None]
+
+
 class SplitsItself(DataLoader):
     def __iter__(self):
         return itertools.islice(super().__iter__(), self.rank, None, 2)

@@ -54,6 +54,23 @@ class ShufflesAsItStarts(Counting):
         self.next = 0
 
 
+class ShufflesEachBlock(Counting):
+    """It goes for some batches without a draw, and its state holds the present order."""
+
+    left = ()
+
+    def __iter__(self):
+        while self.next < 15:
+            self.left = self.left or (self.next + torch.randperm(5)).tolist()
+            self.next += 1
+            READ.append(self.next)
+            yield torch.tensor(self.left.pop())
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next, "left": self.left}
+
+
 def torchdata(dataset, **options):
     module = pytest.importorskip("torchdata.stateful_dataloader")
     return module.StatefulDataLoader(dataset, 4, **options)
@@ -64,6 +81,7 @@ LOADERS = {
     "torchdata, stream": lambda: torchdata(Counting()),
     "own": Counting,
     "own, shuffled": ShufflesAsItStarts,
+    "own, shuffled in blocks": ShufflesEachBlock,
 }
 
 
@@ -126,7 +144,7 @@ def test_a_state_of_the_previous_layout_goes_on_without_reading():
         list(itertools.islice(batches, 3))
         state = first.state_dict()
         state["snapshots"][0] |= {"rng": host_state(), "drew_at_start_only": True}
-        del state["is_legacy"]
+        del state["is_legacy"], state["snapshots"][0]["later_rng"]
         second.load_state_dict(state | {"version": 3, "method": {"counts_rows": False}})
         unbroken = list(batches)
         READ.clear()

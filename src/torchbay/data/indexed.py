@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
+from torchbay.core.messages import package_of
 from torchbay.data import dataloaders, samplers
 from torchbay.data.batches import clone
 from torchbay.data.comparison import require_one_data_set
@@ -43,6 +44,10 @@ class IndexedSource(Source[B]):
         self._head: Indices = []
         self._outline: Outline | None = None
         self._is_unverified = self._is_shared
+        # Now, so that one rank can look at a batch alone. Drawing may use up other samplers.
+        drawn_from = samplers.with_inner_samplers(self._sampler())
+        if self._is_shared and all(package_of(type(each)) == "torch" for each in drawn_from):
+            self.open(Position(epoch=0, ranks=context.world_size, seed=context.seed))
 
     def open(self, start: Position) -> Reading[B]:
         context, batches = self._context, self._index_batches(start)

@@ -46,6 +46,8 @@ class Snapshot:
     done: int = 0
     #: The random numbers that the loader was drawing, unless it drew only as it started.
     rng: dict[str, Any] | None = None
+    #: If it did: those that it had after the next batch, as it may draw again later.
+    later_rng: dict[str, Any] | None = None
     is_exhausted: bool = False
     #: A digest of the batch that came next. A state that leads to another is incomplete.
     following: str | None = None

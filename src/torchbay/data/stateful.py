@@ -12,7 +12,7 @@ import torch
 from torchbay.core.messages import warn
 from torchbay.data.batches import DEEPEST
 from torchbay.data.position import Position, Snapshot
-from torchbay.data.rng import State, host_state, set_host_state
+from torchbay.data.rng import IsolatedRng, State, host_state, set_host_state
 from torchbay.data.sharding import Share
 from torchbay.data.streams import StreamSource, counted
 from torchbay.distributed.digests import digest
@@ -86,15 +86,20 @@ class StatefulSource(StreamSource[B]):
         self._resumed_at, self._samples_read = saved.done if saved else 0, 0
         self._is_exhausted, self._numbers_after_first = False, None
         batches = counted(loaded, rng, None, by_rows=start.is_legacy)
-        self._batches = batches = self._tallied(batches, is_fresh=not (saved and saved.rng))
+        self._batches = batches = self._tallied(batches, rng, saved)
         self._peeked: list[Share[B]] = []
         peeked = self._peeked
         return iter(lambda: peeked.pop() if peeked else next(batches, None), None)
 
-    def _tallied(self, batches: Iterator[Share[B]], *, is_fresh: bool) -> Iterator[Share[B]]:
+    def _tallied(
+        self, batches: Iterator[Share[B]], rng: IsolatedRng, saved: Snapshot | None
+    ) -> Iterator[Share[B]]:
         for at, each in enumerate(batches):
-            if is_fresh and not at:
-                self._numbers_after_first = digest(self._numbers())
+            if not at and not (saved and saved.rng):
+                with rng:
+                    if saved and saved.later_rng:
+                        set_host_state(saved.later_rng)
+                    self._numbers_after_first = digest(host_state())
             self._samples_read += each.samples
             yield each
         self._is_exhausted = True
@@ -123,11 +128,12 @@ class StatefulSource(StreamSource[B]):
             return None
         if not done:
             return Snapshot(copy.deepcopy(state))
-        now = Snapshot(copy.deepcopy(state), done, self._numbers(), self._is_exhausted)
+        now = Snapshot(copy.deepcopy(state), done, self._numbers(), is_exhausted=self._is_exhausted)
         following, opening = self._following(), self._opening and self._opening.state
         # One that draws only as it starts needs the numbers that it had then, to find its order.
-        rng = None if digest(self._numbers()) == self._numbers_after_first else now.rng
-        return attrs.evolve(now, rng=rng, following=following, opening=opening)
+        if digest(later := self._numbers()) == self._numbers_after_first:
+            now = attrs.evolve(now, rng=None, later_rng=later)
+        return attrs.evolve(now, following=following, opening=opening)
 
     def _between_epochs(self) -> Snapshot | None:
         """What the loader carries from one epoch into the next, such as its own count of them."""
