@@ -465,6 +465,18 @@ def a_filler_that_is_not_finite_beside_synced_batch_norm(worker):
     return model.state_dict()
 
 
+@program(SAME_AS_ONE, "ddp", "fsdp")
+def a_batch_without_labels_beside_synced_batch_norm(worker):
+    model, optimizer = worker.prepare(mlp(nn.BatchNorm1d(4)), sgd, sync_batchnorm=True)
+    mask = (torch.arange(12) < 6).chunk(worker.world_size)[worker.rank]
+    for batch in batches(worker):
+        loss = (model(batch).square().sum(1) * mask).sum() / mask.sum()
+        worker.backward(loss, weight=worker.world_size * int(mask.sum()) / 6)
+        worker.step(optimizer)
+        optimizer.zero_grad()
+    return worker.state_dict(model)
+
+
 @program(SAME_AS_ONE)
 def a_parameter_that_the_graph_reaches_with_no_gradient(worker):
     model, optimizer = worker.prepare(nn.Linear(4, 4), lambda p: torch.optim.SGD(p, 0.1, 0, 0, 0.5))

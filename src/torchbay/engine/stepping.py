@@ -20,7 +20,7 @@ from torchbay.engine.compiling import never_compiled
 from torchbay.engine.precision import LossScaler
 from torchbay.engine.preparing import PreparedModels
 from torchbay.errors import MisconfigurationException
-from torchbay.strategies.autograd_graph import has_collective
+from torchbay.strategies.autograd_graph import has_collective, without_nans
 from torchbay.strategies.protocols import BackwardPass, OptimizerStep, StrategyRuntime, SupportsStep
 from torchbay.strategies.single import SingleRuntime
 
@@ -64,8 +64,11 @@ class Stepper:
             loss, self._has_scaled = self._scaler.scale(loss), True
         self._fillers.confirm(weight)
         # Through a collective, a real batch of weight 0 still matters to the other ranks.
-        is_void = weight == 0 and (type(weight) is FillerWeight or not has_collective(loss))
-        self._runtime.backward(BackwardPass(loss, is_void))
+        if weight == 0 and type(weight) is not FillerWeight and has_collective(loss):
+            with without_nans(loss):
+                self._runtime.backward(BackwardPass(loss, is_filler=False))
+        else:
+            self._runtime.backward(BackwardPass(loss, weight == 0))
         self._fillers.forget()
 
     def step(self, optimizer: Optimizer, max_norm: float | None) -> Tensor | None:

@@ -35,6 +35,19 @@ def has_collective(loss: Tensor) -> bool:
     return any(type(each).__name__ == "_SumOverRanksBackward" for each in nodes)
 
 
+@contextlib.contextmanager
+def without_nans(loss: Tensor) -> Iterator[None]:
+    """For a loss of weight 0. It may be 0/0, whose NaN a collective would carry to every rank."""
+
+    def cleaned(gradients: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
+        return tuple(g if g is None or g.is_sparse else g.where(~g.isnan(), 0) for g in gradients)
+
+    with contextlib.ExitStack() as hooks:
+        for node in _nodes(loss.grad_fn) if loss.grad_fn else []:
+            hooks.enter_context(node.register_hook(cleaned))
+        yield
+
+
 def _nodes(root: Node) -> list[Node]:
     nodes, seen = [root], {root}
     for node in nodes:
