@@ -160,9 +160,7 @@ class OptimizerLoad:
             like = own if own.shape == tensor.shape else template
             return read_like(source, tensor, like, in_place=False)
 
-        state = map_tensors(saved, read)
-        live_tensors.clear()  # The walk's closures would hold them until a garbage collection.
-        return state
+        return map_tensors(saved, read)
 
     def _added_groups(self) -> list[list[Tensor]]:
         """The groups that the saved run added as it went, if all their parameters are here."""
