@@ -315,6 +315,24 @@ def test_a_data_set_that_cannot_be_copied_is_still_compared(kind):
     assert not closed
 
 
+def test_a_data_set_whose_copy_cannot_be_read_is_still_compared():
+    class Opened:
+        def __init__(self, rows):
+            self.file = rows
+
+        def __getstate__(self):
+            return {"file": None}  # It counts on a worker_init_fn.
+
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return self.file[index]
+
+    with pytest.warns(UserWarning, match="or their order"):
+        resumed(DataLoader(Opened(range(20)), 4), DataLoader(Opened(range(1, 21)), 4))
+
+
 def test_a_batch_that_the_position_falls_inside_is_read_again():
     assert resumed(listed(), listed(batch=5)) == sorted([*range(20), 10, 11])
 

@@ -366,6 +366,20 @@ def test_one_rank_may_look_at_a_batch_alone():
     assert on_ranks(2, job) == [[0, 1], None]
 
 
+@pytest.mark.parametrize("size", [12, 100])
+def test_ranks_in_different_epochs_are_refused_until_they_name_one(size):
+    def job(prepare, rank):
+        loader = prepare(DataLoader(range(size), 2, shuffle=True))
+        if rank == 0:
+            next(iter(loader))
+        with pytest.raises(MisconfigurationException, match="set_epoch"):
+            list(loader)
+        loader.set_epoch(0)
+        return records(loader)
+
+    assert sorted(flat(on_ranks(2, job))) == list(range(size))
+
+
 class SplitsItself(DataLoader):
     def __iter__(self):
         return itertools.islice(super().__iter__(), self.rank, None, 2)

@@ -1,5 +1,6 @@
 """Making sure that the data which torchbay splits is the same on every rank."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -53,6 +54,22 @@ def require_one_data_set(
     if not shard:
         first = next(load_apart(loader, indices[:BATCHES_COMPARED]))
         require_alike(first, peers, length_of(loader))
+
+
+def compared_once(batches: Iterator[B], indices: Indices, peers: Peers) -> Iterator[B]:
+    """An epoch of an indexed loader. One rank may look at its first batches alone."""
+
+    def compare() -> Iterator[B]:
+        if len(set(peers.all_gather(digest(indices)))) > 1:
+            raise CommonRefusal(
+                "The ranks read this epoch in different orders, which repeats some samples and "
+                "leaves others out. Each pass starts a new epoch, so if one rank looks at a batch "
+                "alone, call loader.set_epoch(epoch) on every rank afterwards. A sampler needs "
+                "the same seed on every rank."
+            )
+        yield from ()
+
+    return itertools.chain(itertools.islice(batches, BATCHES_COMPARED), compare(), batches)
 
 
 def compared_now_and_then(

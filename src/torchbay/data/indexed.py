@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 from torchbay.core.messages import package_of
 from torchbay.data import dataloaders, samplers
 from torchbay.data.batches import clone
-from torchbay.data.comparison import require_one_data_set
+from torchbay.data.comparison import compared_once, require_one_data_set
 from torchbay.data.dataloaders import AnyDataLoader, index_sampler_name, length_of
 from torchbay.data.position import Outline, Position
 from torchbay.data.probing import load_apart
@@ -66,6 +66,9 @@ class IndexedSource(Source[B]):
             batches, done = itertools.chain([past.pop()[start.done - done :]], batches), start.done
         rank, ranks = context.rank, context.world_size
         loaded = self._load(past[rank::ranks], round_robin(_counted(batches), rank, ranks), start)
+        is_fixed = type(self.loader.sampler) is SequentialSampler and self.loader.batch_size
+        if self._is_shared and not is_fixed:
+            loaded = compared_once(loaded, self._head, context)
         return Reading(loaded, done, done < start.done)
 
     def close(self) -> None:

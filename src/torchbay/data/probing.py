@@ -34,9 +34,15 @@ def load_apart(
     twin = copy_of(loader, dataset=dataset, pin_memory=False, **changes)
     while True:
         seed_workers(twin, 0, 0, 0)
-        with IsolatedRng(0):
-            loaded = [clone(each) for each in twin]
-        yield loaded
+        try:
+            with IsolatedRng(0):
+                loaded = [clone(each) for each in twin]
+        except Exception:
+            if twin.dataset is loader.dataset:
+                raise
+            twin = copy_of(twin, dataset=loader.dataset)  # The copy may lack an open file.
+        else:
+            yield loaded
 
 
 def _stand_in(dataset: object) -> object:

@@ -45,7 +45,8 @@ class WeightedBatch(Generic[T]):
         """Its weight, for `Worker.backward`.
 
         It makes the gradient a mean over the samples of all ranks in the optimizer step, or over
-        what ``batch_weight`` counts. It is 0 for a repeated batch.
+        what ``batch_weight`` counts. It is 0 for a repeated batch. Where batches are combined and
+        seem to need a ``batch_weight``, reading it raises an error.
         """
         if self._doubt:
             raise MisconfigurationException(self._doubt)
