@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
+from torchbay.core.messages import package_of
 from torchbay.data import dataloaders, samplers
 from torchbay.data.batches import clone
-from torchbay.data.comparison import require_one_data_set
+from torchbay.data.comparison import compared_once, require_one_data_set
 from torchbay.data.dataloaders import AnyDataLoader, index_sampler_name, length_of
 from torchbay.data.position import Outline, Position
 from torchbay.data.probing import load_apart
@@ -43,6 +44,10 @@ class IndexedSource(Source[B]):
         self._head: Indices = []
         self._outline: Outline | None = None
         self._is_unverified = self._is_shared
+        # Now, so that one rank can look at a batch alone. Drawing may use up other samplers.
+        drawn_from = samplers.with_inner_samplers(self._sampler())
+        if self._is_shared and all(package_of(type(each)) == "torch" for each in drawn_from):
+            self.open(Position(epoch=0, ranks=context.world_size, seed=context.seed))
 
     def open(self, start: Position) -> Reading[B]:
         context, batches = self._context, self._index_batches(start)
@@ -61,6 +66,9 @@ class IndexedSource(Source[B]):
             batches, done = itertools.chain([past.pop()[start.done - done :]], batches), start.done
         rank, ranks = context.rank, context.world_size
         loaded = self._load(past[rank::ranks], round_robin(_counted(batches), rank, ranks), start)
+        is_fixed = type(self.loader.sampler) is SequentialSampler and self.loader.batch_size
+        if self._is_shared and not is_fixed:
+            loaded = compared_once(loaded, self._head, context)
         return Reading(loaded, done, done < start.done)
 
     def close(self) -> None:

@@ -10,7 +10,6 @@ from torch.autograd.graph import Node
 
 # torch's own Python functions, which start no backward pass of their own.
 _PLAIN_FUNCTIONS = {"CompiledFunctionBackward", "BackwardHookFunctionBackward"}
-_COLLECTIVES = {"_SumOverRanksBackward", "_NormalizeBackward"}
 
 
 def reachable_leaves(loss: Tensor) -> set[int] | None:
@@ -33,7 +32,20 @@ def reachable_leaves(loss: Tensor) -> set[int] | None:
 def has_collective(loss: Tensor) -> bool:
     """Whether the graph holds one of ours: `all_gather`, or synced batch norm."""
     nodes = _nodes(loss.grad_fn) if loss.grad_fn else []
-    return any(type(each).__name__ in _COLLECTIVES for each in nodes)
+    return any(type(each).__name__ == "_SumOverRanksBackward" for each in nodes)
+
+
+@contextlib.contextmanager
+def without_nans(loss: Tensor) -> Iterator[None]:
+    """For a loss of weight 0. It may be 0/0, whose NaN a collective would carry to every rank."""
+
+    def cleaned(gradients: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
+        return tuple(g if g is None or g.is_sparse else g.where(~g.isnan(), 0) for g in gradients)
+
+    with contextlib.ExitStack() as hooks:
+        for node in _nodes(loss.grad_fn) if loss.grad_fn else []:
+            hooks.enter_context(node.register_hook(cleaned))
+        yield
 
 
 def _nodes(root: Node) -> list[Node]:
